@@ -1,0 +1,3 @@
+//! Benchmarks: the demo, the workloads and the hot paths.
+
+fn main() {}

@@ -1,0 +1,14 @@
+//! The gRPC API between hostlane's processes.
+
+pub mod node {
+    tonic::include_proto!("hostlane.v1.node");
+}
+
+pub mod peer {
+    tonic::include_proto!("hostlane.v1.peer");
+}
+
+pub mod pod {
+    pub use hostlane_wire::pod::*;
+    tonic::include_proto!("hostlane.v1.pod");
+}

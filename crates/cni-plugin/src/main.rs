@@ -1,0 +1,3 @@
+//! The CNI plugin: wires a pod to the overlay and stages its shim.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Watches the cluster and streams each router what its node needs.

@@ -1,0 +1,3 @@
+//! Watches the cluster and streams each router what its node needs.
+
+fn main() {}

@@ -1,0 +1,3 @@
+//! Creates host sockets, and holds those that must outlive the router.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! The guard, and the kernel calls that hostlane's daemons share.

@@ -1,0 +1,10 @@
+//! Addresses, policy and Services, with no I/O.
+
+pub mod address;
+pub mod paths;
+pub mod policy;
+pub mod reason;
+pub mod sandbox;
+pub mod service;
+pub mod settings;
+pub mod view;

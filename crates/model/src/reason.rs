@@ -1,0 +1,81 @@
+//! Why a pod or a connection is on the overlay.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! reasons {
+    ($($variant:ident $label:literal $explanation:literal,)*) => {
+        /// The labels appear in metrics and JSON, and pass between versions: they never change.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+        #[serde(into = "&str", from = "String")]
+        pub enum Reason {
+            $(#[doc = $explanation] $variant,)*
+        }
+
+        impl Reason {
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            pub fn label(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $label,)*
+                }
+            }
+
+            pub fn explanation(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $explanation,)*
+                }
+            }
+        }
+    };
+}
+
+reasons! {
+    OptedOut "opted-out" "hostlane.io/mode is overlay",
+    InvalidAnnotation "invalid-annotation" "a hostlane.io annotation has an unknown value",
+    Privileged "privileged" "a container is privileged or holds NET_ADMIN or SYS_ADMIN",
+    Redirected "redirected" "the pod's network namespace redirects traffic, as a service mesh does",
+    SandboxedRuntime "sandboxed-runtime" "the pod runs in a sandboxed runtime",
+    Sysctl "sysctl" "the pod sets a net.* sysctl that a host socket cannot follow",
+    Limit "limit" "a limit on the pod cannot be enforced on the lane",
+    NotInjected "not-injected" "the pod's containers started without the shim, and need a restart",
+    NodeNotReady "node-not-ready" "the lane is not ready on the node",
+    NotAPod "not-a-pod" "the destination is neither a pod nor a ClusterIP",
+    OwnPod "own-pod" "the destination is, or may be, the pod itself",
+    Denied "denied" "NetworkPolicy denies the connection",
+    NoListener "no-listener" "no program with the shim listens at the destination",
+    PeerHeldBack "peer-held-back" "the destination pod is on the overlay",
+    PeerUnreachable "peer-unreachable" "the destination's router did not answer in time",
+    ProbeFailed "probe-failed" "the destination node's lane ports failed a probe",
+    AddressFamily "address-family" "the nodes share no address that this socket's family can reach",
+    Quota "quota" "a per-pod or per-node limit is used up",
+    ShortConnections "short-connections" "connections to this listener are too short to gain from the lane",
+    NoEndpoints "no-endpoints" "the Service has no ready endpoints",
+    ServiceFeature "service-feature" "the Service uses a feature that only kube-proxy honours",
+    Unknown "unknown" "the reason comes from a later version",
+}
+
+impl Reason {
+    pub fn from_label(label: &str) -> Self {
+        Self::ALL.iter().copied().find(|reason| reason.label() == label).unwrap_or(Self::Unknown)
+    }
+}
+
+impl From<String> for Reason {
+    fn from(label: String) -> Self {
+        Self::from_label(&label)
+    }
+}
+
+impl From<Reason> for &str {
+    fn from(reason: Reason) -> Self {
+        reason.label()
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.label())
+    }
+}

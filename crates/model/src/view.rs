@@ -1,0 +1,117 @@
+//! What one node knows of the cluster: no more than it needs.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use ipnet::IpNet;
+
+use crate::address::NodeIp;
+use crate::policy::{Group, GroupId, Member, NamedPorts, Policy};
+use crate::reason::Reason;
+use crate::service::ServicePort;
+use crate::settings::Settings;
+
+/// `namespace/name` of a NetworkPolicy.
+pub type PolicyName = Arc<str>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Node {
+    /// InternalIPs, at most one per family. The tunnel runs between the first of each node.
+    pub addresses: Vec<NodeIp>,
+    /// Whatever else the node answers at, which pods must not use to reach its lane ports.
+    pub other_addresses: Vec<NodeIp>,
+    pub pod_cidrs: Vec<IpNet>,
+}
+
+/// A pod that is scheduled to this node and does not use the node's network.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct LocalPod {
+    pub namespace: String,
+    pub name: String,
+    /// The policies that select this pod, sorted.
+    pub policies: Vec<PolicyName>,
+    pub ports: NamedPorts,
+    pub settings: Settings,
+    /// Why the pod's annotations or spec keep it on the overlay.
+    pub held_back: Option<Reason>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NodeView {
+    /// Every node, this one included, by name.
+    pub nodes: BTreeMap<String, Node>,
+    /// By the UID that the runtime knows: for a static pod, not that of its mirror.
+    pub pods: HashMap<String, LocalPod>,
+    pub policies: HashMap<PolicyName, Policy>,
+    pub groups: HashMap<GroupId, Group>,
+    /// TCP ports of Services, by ClusterIP and port.
+    pub services: HashMap<SocketAddr, ServicePort>,
+}
+
+/// One step from a view to the next. `None` removes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    Node(String, Option<Node>),
+    Pod(String, Option<LocalPod>),
+    Policy(PolicyName, Option<Policy>),
+    Members { group: GroupId, added: Vec<Member>, removed: Vec<Member> },
+    GroupRemoved(GroupId),
+    Service(SocketAddr, Option<ServicePort>),
+}
+
+/// What a router applies in one step, so that no verdict sees half of it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Update {
+    /// Rises with each update from one controller replica.
+    pub generation: u64,
+    /// The changes describe the whole view, and whatever they leave out is gone.
+    pub snapshot: bool,
+    pub changes: Vec<Change>,
+}
+
+impl LocalPod {
+    pub fn full_name(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
+}
+
+impl NodeView {
+    pub fn apply(&mut self, update: Update) {
+        if update.snapshot {
+            *self = Self::default();
+        }
+        for change in update.changes {
+            match change {
+                Change::Node(name, Some(node)) => drop(self.nodes.insert(name, node)),
+                Change::Node(name, None) => drop(self.nodes.remove(&name)),
+                Change::Pod(uid, Some(pod)) => drop(self.pods.insert(uid, pod)),
+                Change::Pod(uid, None) => drop(self.pods.remove(&uid)),
+                Change::Policy(name, Some(policy)) => drop(self.policies.insert(name, policy)),
+                Change::Policy(name, None) => drop(self.policies.remove(&name)),
+                Change::Members { group, added, removed } => {
+                    let members = self.groups.entry(group).or_default();
+                    for member in &removed {
+                        members.remove(member);
+                    }
+                    members.extend(added);
+                }
+                Change::GroupRemoved(group) => drop(self.groups.remove(&group)),
+                Change::Service(address, Some(port)) => drop(self.services.insert(address, port)),
+                Change::Service(address, None) => drop(self.services.remove(&address)),
+            }
+        }
+    }
+
+    /// The node whose podCIDR holds `address`.
+    pub fn node_of(&self, address: IpAddr) -> Option<(&str, &Node)> {
+        let (name, node) = self.nodes.iter().find(|(_, node)| node.owns(address))?;
+        Some((name, node))
+    }
+}
+
+impl Node {
+    pub fn owns(&self, address: IpAddr) -> bool {
+        self.pod_cidrs.iter().any(|cidr| cidr.contains(&address))
+    }
+}

@@ -1,0 +1,99 @@
+//! The router's flags.
+
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+
+#[derive(Args, Clone, Debug)]
+pub struct Config {
+    /// This node's name in the cluster.
+    #[arg(long, env = "NODE_NAME")]
+    pub node_name: String,
+
+    /// The controller's Service, by address: DNS needs the network that the router provides.
+    #[arg(long, env = "HOSTLANE_CONTROLLER_SERVICE_HOST")]
+    pub controller_host: std::net::IpAddr,
+
+    #[arg(long, env = "HOSTLANE_CONTROLLER_SERVICE_PORT")]
+    pub controller_port: u16,
+
+    /// The certificate of the controller's authority.
+    #[arg(long, default_value = "/etc/hostlane/ca/ca.crt")]
+    pub ca_file: PathBuf,
+
+    /// A ServiceAccount token with the audience `hostlane`.
+    #[arg(long, default_value = "/etc/hostlane/token/token")]
+    pub token_file: PathBuf,
+
+    /// The TCP port at which routers call each other.
+    #[arg(long, default_value_t = 9641)]
+    pub peer_port: u16,
+
+    /// Where /healthz, /readyz and /metrics are served.
+    #[arg(long, default_value = "[::]:9642")]
+    pub http_address: SocketAddr,
+
+    /// The UDP port of the tunnel.
+    #[arg(long, default_value_t = 4789)]
+    pub vxlan_port: u16,
+
+    /// The pods' MTU. By default, that of the link to the other nodes less the tunnel's headers.
+    #[arg(long)]
+    pub mtu: Option<u32>,
+
+    /// Whether traffic that leaves the cluster takes the node's address.
+    #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
+    pub masquerade: bool,
+
+    /// The TCP ports that companions listen on, as FIRST-LAST.
+    #[arg(long, default_value = "61000-64999", value_parser = parse_port_range)]
+    pub lane_ports: RangeInclusive<u16>,
+
+    /// What a connection that NetworkPolicy denies meets.
+    #[arg(long, value_enum, default_value_t = DenyAction::Drop)]
+    pub deny_action: DenyAction,
+
+    /// Keep this node on the overlay unless its kernel runs BPF LSM programs.
+    #[arg(long, default_value_t = false, action = clap::ArgAction::Set)]
+    pub require_lsm: bool,
+
+    /// The most host sockets that one pod may hold. Further connections take the overlay.
+    #[arg(long, default_value_t = 16384)]
+    pub max_pod_sockets: u32,
+
+    /// The node's CNI plugin folder, as mounted here.
+    #[arg(long, default_value = "/host/cni/bin")]
+    pub cni_bin_dir: PathBuf,
+
+    /// The node's CNI configuration folder, as mounted here.
+    #[arg(long, default_value = "/host/cni/net.d")]
+    pub cni_conf_dir: PathBuf,
+
+    /// The container runtime's NRI socket, as mounted here.
+    #[arg(long, default_value = "/host/nri/nri.sock")]
+    pub nri_socket: PathBuf,
+
+    /// The programs that the router installs on the node.
+    #[arg(long, default_value = "/usr/lib/hostlane")]
+    pub programs_dir: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum DenyAction {
+    /// It times out.
+    Drop,
+    /// It fails at once.
+    Reject,
+}
+
+fn parse_port_range(text: &str) -> Result<RangeInclusive<u16>, String> {
+    let bounds = text.split_once('-').and_then(|(first, last)| {
+        Some((first.trim().parse::<u16>().ok()?, last.trim().parse::<u16>().ok()?))
+    });
+    match bounds {
+        Some((first, last)) if 1024 <= first && first < last => Ok(first..=last),
+        _ => Err("expected FIRST-LAST with 1024 <= FIRST < LAST <= 65535, such as 61000-64999".into()),
+    }
+}

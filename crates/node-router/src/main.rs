@@ -1,0 +1,3 @@
+//! The per-node daemon: overlay, firewall, grants and injection.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! The preloaded library that swaps sockets at connect and accept.

@@ -1,0 +1,67 @@
+//! The hint board: the router's recent answers, in a file that a pod maps read-only.
+//!
+//! It spares a connect that will stay on the overlay both a host socket and a call. A wrong hint costs
+//! only time, since the guard decides.
+
+/// The file holds this many native-endian 64-bit words.
+pub const WORDS: usize = 2048;
+pub const SIZE: usize = WORDS * 8;
+
+/// The word that is non-zero while the pod may take the lane.
+pub const OPEN_WORD: usize = 0;
+/// The word that holds the `SO_NETNS_COOKIE` of the pod's own network namespace.
+pub const NETNS_WORD: usize = 1;
+/// The first word of [`SPANS`] address spans, outside which nothing is a pod or a Service. Each is four
+/// words: the high and low halves of its first address, then of its last, IPv6 or IPv4-mapped.
+pub const SPANS_WORD: usize = 8;
+pub const SPANS: usize = 4;
+pub const FIRST_SLOT: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hint {
+    /// A grant was made: try it.
+    Lane,
+    /// Stay on the overlay until this second of `CLOCK_MONOTONIC`.
+    Overlay { until: u32 },
+}
+
+/// A destination's place on the board: either of two words, so that two busy ones seldom evict each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slot {
+    pub words: [usize; 2],
+    fingerprint: u32,
+}
+
+impl Slot {
+    /// `address` is IPv6 or IPv4-mapped.
+    pub fn of(address: [u8; 16], port: u16) -> Self {
+        let address = u128::from_be_bytes(address);
+        let hash = mix(mix(mix(port.into()) ^ address as u64) ^ (address >> 64) as u64);
+        let word = |bits: u16| FIRST_SLOT + usize::from(bits) % (WORDS - FIRST_SLOT);
+        Self {
+            words: [word(hash as u16), word((hash >> 16) as u16)],
+            fingerprint: (hash >> 32) as u32 | 1,
+        }
+    }
+
+    pub fn encode(self, hint: Hint) -> u64 {
+        let until = match hint {
+            Hint::Lane => 0,
+            Hint::Overlay { until } => until.max(1),
+        };
+        u64::from(self.fingerprint) << 32 | u64::from(until)
+    }
+
+    /// `None` if the word is empty or speaks of another destination.
+    pub fn decode(self, word: u64) -> Option<Hint> {
+        ((word >> 32) as u32 == self.fingerprint).then_some(match word as u32 {
+            0 => Hint::Lane,
+            until => Hint::Overlay { until },
+        })
+    }
+}
+
+fn mix(value: u64) -> u64 {
+    let product = u128::from(value ^ 0x2545_f491_4f6c_dd1d) * 0x9e37_79b9_7f4a_7c15;
+    product as u64 ^ (product >> 64) as u64
+}

@@ -1,0 +1,26 @@
+//! What code inside a pod and its node agree on.
+//!
+//! A running pod keeps the shim that it started with, so nothing here may change its meaning.
+
+#![cfg_attr(not(test), no_std)]
+
+pub mod hints;
+pub mod keeper;
+pub mod refusal;
+
+pub mod pod {
+    include!(concat!(env!("OUT_DIR"), "/hostlane.v1.pod.rs"));
+}
+
+/// Where a pod's staged directory appears in its containers: at the root, which no volume can cover.
+pub const POD_DIR: &str = "/.hostlane";
+
+/// In that directory: the router's gRPC socket.
+pub const ROUTER_SOCKET: &str = "router.sock";
+/// In that directory: the keeper's socket, which speaks [`keeper`].
+pub const KEEPER_SOCKET: &str = "keeper.sock";
+/// In that directory: the [`hints`] board.
+pub const HINTS_FILE: &str = "hints.v1";
+
+/// The `SO_MARK` of a doorbell, which the connection that the program accepts inherits.
+pub const DOORBELL_MARK: u32 = 0x686c_6462;

@@ -1,0 +1,27 @@
+//! How the guard refuses a `connect`: with an errno that no system call returns by itself.
+
+const NO_GRANT: i32 = 3000;
+const STEER_BASE: i32 = 3100;
+
+/// A SYN to a ClusterIP with this TTL, plus a backend's index, is sent to that backend.
+pub const STEER_TTL_BASE: u8 = 130;
+const STEER_SLOTS: i32 = 120;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// Ask the router.
+    NoGrant,
+    /// The guard picked a Service backend that only the overlay reaches. Connect there with this TTL,
+    /// so that the backend gets its share.
+    Steer { ttl: u8 },
+}
+
+impl Refusal {
+    pub fn from_errno(errno: i32) -> Option<Self> {
+        match errno.wrapping_sub(STEER_BASE) {
+            _ if errno == NO_GRANT => Some(Self::NoGrant),
+            index @ 0..STEER_SLOTS => Some(Self::Steer { ttl: STEER_TTL_BASE + index as u8 }),
+            _ => None,
+        }
+    }
+}

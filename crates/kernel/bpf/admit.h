@@ -1,0 +1,138 @@
+// The server's side: a companion completes a handshake only for a SYN with a ticket for its door.
+//
+// `seat` judges the SYN, since it alone can answer with a reset. It hangs on the socket, which the pod
+// holds, so `admit`, which hangs on the cgroup, lets nothing through that `seat` did not record.
+#pragma once
+
+#include <linux/errno.h>
+#include <linux/if_ether.h>
+#include <linux/in.h>
+#include <linux/ip.h>
+#include <linux/ipv6.h>
+
+#include "maps.h"
+#include "syn_option.h"
+
+#define MAX_SEATS 256
+#define MAX_OPTIONS 16
+#define OPTION_END 0
+#define OPTION_NOP 1
+
+struct tcp_start {
+	__be16 source;
+	__be16 destination;
+	__be32 sequence[2];
+	__u8 length;
+	__u8 flags;
+	__be16 rest[3];
+};
+
+static __always_inline bool read_source(void *ctx, __be16 ether_type, struct address *source)
+{
+	if (ether_type == bpf_htons(ETH_P_IPV6))
+		return !bpf_skb_load_bytes_relative(ctx, __builtin_offsetof(struct ipv6hdr, saddr), source,
+						    sizeof(*source), BPF_HDR_START_NET);
+	*source = mapped(0);
+	return !bpf_skb_load_bytes_relative(ctx, __builtin_offsetof(struct iphdr, saddr), &source->word[3],
+					    sizeof(__u32), BPF_HDR_START_NET);
+}
+
+static __always_inline bool find_option(struct sk_reuseport_md *ctx, __u32 end, struct syn_option *option)
+{
+	__u32 offset = sizeof(struct tcp_start);
+	for (int i = 0; i < MAX_OPTIONS && offset + sizeof(*option) <= end; i++) {
+		if (bpf_skb_load_bytes(ctx, offset, option, sizeof(*option)) || option->kind == OPTION_END)
+			return false;
+		if (option->kind == SYN_OPTION_KIND && option->length == sizeof(*option) &&
+		    option->experiment == bpf_htons(SYN_OPTION_EXPERIMENT))
+			return option->version == SYN_OPTION_VERSION;
+		offset += option->kind == OPTION_NOP ? 1 : option->length;
+	}
+	return false;
+}
+
+static __always_inline bool record_syn(struct sk_reuseport_md *ctx, struct tcp_start *tcp,
+				       struct handshake_key *key, __u64 door)
+{
+	struct syn_option option;
+	if (!find_option(ctx, (tcp->length >> 4) * 4, &option))
+		return false;
+	struct handshake handshake = {
+		.ticket = bpf_be64_to_cpu(option.ticket),
+		.shown_port = bpf_ntohs(option.shown_port),
+	};
+	struct ticket *ticket = bpf_map_lookup_elem(&tickets, &handshake.ticket);
+	if (!ticket || ticket->door != door || !same_address(&ticket->client_node, &key->client_node))
+		return false;
+	handshake.client = ticket->client;
+	handshake.server = ticket->server;
+	return !bpf_map_update_elem(&handshakes, key, &handshake, BPF_ANY);
+}
+
+static __always_inline bool is_admitted(struct handshake_key *key, __u64 door)
+{
+	struct handshake *handshake = bpf_map_lookup_elem(&handshakes, key);
+	if (!handshake)
+		return false;
+	struct ticket *ticket = bpf_map_lookup_elem(&tickets, &handshake->ticket);
+	return ticket && ticket->door == door;
+}
+
+// Chooses a companion whose listener in the pod is still open. With none, the port is closed, at once and
+// without the router: SK_DROP here makes the kernel answer as if nothing listened.
+SEC("sk_reuseport")
+int seat(struct sk_reuseport_md *ctx)
+{
+	struct tcp_start tcp;
+	struct handshake_key key = {};
+	if (bpf_skb_load_bytes(ctx, 0, &tcp, sizeof(tcp)) || !read_source(ctx, ctx->eth_protocol, &key.client_node))
+		return SK_DROP;
+	key.client_port = bpf_ntohs(tcp.source);
+	key.lane_port = bpf_ntohs(tcp.destination);
+
+	__u32 lane_port = key.lane_port;
+	struct door *door = bpf_map_lookup_elem(&doors, &lane_port);
+	if (!door)
+		return SK_DROP;
+	if (!(opens_connection(tcp.flags) ? record_syn(ctx, &tcp, &key, door->id) : is_admitted(&key, door->id)))
+		return SK_DROP;
+
+	__u32 first = ctx->hash >> 1;
+	for (__u32 i = 0; i < MAX_SEATS && i < door->seats; i++) {
+		__u32 seat = lane_port << 16 | (first + i) % door->seats;
+		// The pod's listener can never be selected from here, but how that fails tells whether it lives.
+		if (bpf_sk_select_reuseport(ctx, &listeners, &seat, 0) != -ENOENT &&
+		    !bpf_sk_select_reuseport(ctx, &companions, &seat, 0))
+			return SK_PASS;
+	}
+	return SK_DROP;
+}
+
+SEC("cgroup_skb/ingress")
+int admit(struct __sk_buff *skb)
+{
+	struct bpf_sock *sk = skb->sk;
+	if (!sk || sk->state != BPF_TCP_LISTEN)
+		return ALLOW;
+	sk = bpf_sk_fullsock(sk);
+	struct tag *tag = sk ? tag_of(sk) : NULL;
+	if (!tag || tag->role != ROLE_COMPANION)
+		return 0;
+
+	// Nodes send lane packets with no IP options or extension headers.
+	__u8 start[8];
+	if (bpf_skb_load_bytes(skb, 0, start, sizeof(start)))
+		return 0;
+	bool ipv6 = skb->protocol == bpf_htons(ETH_P_IPV6);
+	if (ipv6 ? start[__builtin_offsetof(struct ipv6hdr, nexthdr)] != IPPROTO_TCP : start[0] != 0x45)
+		return 0;
+
+	struct tcp_start tcp;
+	struct handshake_key key = {};
+	if (bpf_skb_load_bytes(skb, ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr), &tcp, sizeof(tcp)) ||
+	    !read_source(skb, skb->protocol, &key.client_node))
+		return 0;
+	key.client_port = bpf_ntohs(tcp.source);
+	key.lane_port = bpf_ntohs(tcp.destination);
+	return (tcp.flags & TCP_FLAG_RST_BIT) || is_admitted(&key, tag->door);
+}

@@ -1,0 +1,91 @@
+//! What the router asks of the keeper: JSON messages on a SEQPACKET socket, each answered in turn.
+//!
+//! A router replaces a keeper of another build, so only `Hello` and `Retire` must stay as they are.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::guard::records::Seat;
+use crate::passing;
+
+/// In the node's run directory.
+pub const SOCKET: &str = "keeper.sock";
+const MAX_MESSAGE: usize = 64 * 1024;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Command {
+    Hello,
+    /// Serve nothing new, and exit after the last doorbell and relay.
+    Retire,
+    /// Exit now.
+    Quit,
+    Serve(PodSpec),
+    Dismiss { sandbox: u64 },
+    /// Keep the companion that is sent along, or else the one in this seat, or else a new one; and send it.
+    OpenCompanion(CompanionSpec),
+    CloseCompanion { sandbox: u64, seat: Seat },
+    /// Send a tagged socket that no pod is to hold.
+    Spare { sandbox: u64, ipv6: bool },
+    /// What the pods' threads have noticed since the last time.
+    Findings,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PodSpec {
+    pub sandbox: u64,
+    pub directory: PathBuf,
+    pub netns: PathBuf,
+    pub max_sockets: u32,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct CompanionSpec {
+    pub sandbox: u64,
+    pub door: u64,
+    pub seat: Seat,
+    /// The address of the pod's listener, in its own family.
+    pub bound: SocketAddr,
+    pub backlog: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Answer {
+    Hello {
+        /// Tells one keeper program from another.
+        build: String,
+        sandboxes: Vec<u64>,
+    },
+    Done,
+    Findings(Vec<Finding>),
+    Failed(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Finding {
+    /// A program without the shim accepts from this seat's listener.
+    Relayed(Seat),
+    /// This seat's doorbells ring fast, for connections that end before the lane has paid for them.
+    ShortConnections(Seat),
+}
+
+pub struct Channel(pub UnixStream);
+
+impl Channel {
+    pub fn send(&self, message: &impl Serialize, descriptor: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        passing::send(&self.0, &serde_json::to_vec(message)?, descriptor).map(drop)
+    }
+
+    pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Option<OwnedFd>)> {
+        let (mut bytes, mut descriptors) = (vec![0; MAX_MESSAGE], Vec::new());
+        match passing::receive(&self.0, &mut bytes, &mut descriptors)? {
+            0 => Err(io::ErrorKind::UnexpectedEof.into()),
+            length => Ok((serde_json::from_slice(&bytes[..length])?, descriptors.pop())),
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! The node's own mounts and cgroups, as a container that shares its PID namespace reaches them.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+
+use crate::netns::on_own_thread;
+
+const ROOT: &str = "/proc/1/root";
+const BPFFS: &str = "/sys/fs/bpf";
+/// The keeper's cgroup, at the top of every hierarchy.
+const CGROUP: &str = "hostlane";
+
+/// Where the guard lives on a node.
+#[derive(Clone, Debug)]
+pub struct Site {
+    pub pins: PathBuf,
+    /// The keeper's cgroup in the unified hierarchy.
+    pub cgroup: PathBuf,
+    /// A cgroup above every pod's.
+    pub node_cgroup: PathBuf,
+}
+
+impl Site {
+    /// Mounts bpffs and makes the keeper's cgroups, where they are missing.
+    pub fn prepare() -> io::Result<Self> {
+        let bpffs = on_node(BPFFS);
+        if statfs(&bpffs)?.filesystem_type() != BPF_FS_MAGIC {
+            on_own_thread(|| {
+                enter_mounts()?;
+                Ok(mount(Some("bpf"), BPFFS, Some("bpf"), MsFlags::empty(), None::<&str>)?)
+            })?;
+        }
+        let hierarchies = hierarchies()?;
+        for hierarchy in &hierarchies {
+            make_cgroup(&hierarchy.root)?;
+        }
+        let unified = hierarchies.into_iter().find(|hierarchy| hierarchy.unified);
+        let root = unified.ok_or_else(|| io::Error::other("the node has no cgroup2 mount"))?.root;
+        Ok(Self { pins: pins(), cgroup: root.join(CGROUP), node_cgroup: root })
+    }
+
+    /// Unpins the guard, which detaches it, and removes the cgroups. They must be empty.
+    pub fn remove() -> io::Result<()> {
+        let mut outcomes = vec![fs::remove_dir_all(pins())];
+        outcomes.extend(hierarchies()?.iter().map(|hierarchy| fs::remove_dir(hierarchy.root.join(CGROUP))));
+        let failure = outcomes.into_iter().filter_map(Result::err).find(|e| e.kind() != io::ErrorKind::NotFound);
+        failure.map_or(Ok(()), Err)
+    }
+}
+
+/// Moves a single-threaded process out of its container and into the keeper's cgroups, so that neither
+/// its life nor its sockets' memory belongs to a pod.
+pub fn leave_container() -> io::Result<()> {
+    setns(File::open("/proc/1/ns/cgroup")?, CloneFlags::CLONE_NEWCGROUP)?;
+    enter_mounts()?;
+    hierarchies()?.iter().try_for_each(|hierarchy| fs::write(hierarchy.root.join(CGROUP).join("cgroup.procs"), "0"))
+}
+
+/// The processes in the keeper's cgroup: the keeper, and any predecessor that still relays.
+pub fn keepers() -> io::Result<Vec<i32>> {
+    let unified = hierarchies()?.into_iter().find(|hierarchy| hierarchy.unified);
+    let members = unified.and_then(|it| fs::read_to_string(it.root.join(CGROUP).join("cgroup.procs")).ok());
+    Ok(members.unwrap_or_default().lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid > 1).collect())
+}
+
+fn pins() -> PathBuf {
+    on_node(BPFFS).join("hostlane")
+}
+
+fn on_node(path: &str) -> PathBuf {
+    PathBuf::from(format!("{ROOT}{path}"))
+}
+
+fn enter_mounts() -> io::Result<()> {
+    unshare(CloneFlags::CLONE_FS)?;
+    Ok(setns(File::open("/proc/1/ns/mnt")?, CloneFlags::CLONE_NEWNS)?)
+}
+
+#[derive(Debug, PartialEq)]
+struct Hierarchy {
+    root: PathBuf,
+    unified: bool,
+}
+
+fn hierarchies() -> io::Result<Vec<Hierarchy>> {
+    Ok(parse_hierarchies(&fs::read_to_string("/proc/1/mounts")?))
+}
+
+fn parse_hierarchies(mounts: &str) -> Vec<Hierarchy> {
+    let hierarchy = |line: &str| {
+        let mut fields = line.split(' ').skip(1);
+        let (point, kind) = (fields.next()?, fields.next()?);
+        // Deeper mounts show parts of a hierarchy, such as a container's.
+        let depth = Path::new(point).strip_prefix("/sys/fs/cgroup").ok()?.components().count();
+        (depth <= 1 && matches!(kind, "cgroup" | "cgroup2"))
+            .then(|| Hierarchy { root: on_node(point), unified: kind == "cgroup2" })
+    };
+    mounts.lines().filter_map(hierarchy).collect()
+}
+
+fn make_cgroup(root: &Path) -> io::Result<()> {
+    let cgroup = root.join(CGROUP);
+    fs::create_dir_all(&cgroup)?;
+    // A v1 cpuset admits no process until it has both.
+    for file in ["cpuset.cpus", "cpuset.mems"] {
+        if let (Ok(inherited), true) = (fs::read(root.join(file)), cgroup.join(file).exists()) {
+            fs::write(cgroup.join(file), inherited)?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_hierarchies_are_found() {
+        let mounts = "tmpfs /sys/fs/cgroup tmpfs rw 0 0\n\
+                      cgroup /sys/fs/cgroup/memory cgroup rw,memory 0 0\n\
+                      cgroup2 /sys/fs/cgroup/unified cgroup2 rw 0 0\n\
+                      cgroup /sys/fs/cgroup/memory/docker/1 cgroup rw,memory 0 0\n\
+                      none /run/other cgroup2 rw 0 0\n\
+                      torn";
+        let expected = [("/sys/fs/cgroup/memory", false), ("/sys/fs/cgroup/unified", true)];
+        assert_eq!(parse_hierarchies(mounts), expected.map(|(at, unified)| Hierarchy { root: on_node(at), unified }));
+    }
+}

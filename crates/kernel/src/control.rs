@@ -2,11 +2,12 @@
 //!
 //! A router replaces a keeper of another build, so only `Hello` and `Retire` must stay as they are.
 
-use std::io;
+use std::{fs, io};
+use std::os::unix::fs::MetadataExt;
 use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -57,7 +58,6 @@ pub struct CompanionSpec {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Answer {
     Hello {
-        /// Tells one keeper program from another.
         build: String,
         sandboxes: Vec<u64>,
     },
@@ -70,8 +70,12 @@ pub enum Answer {
 pub enum Finding {
     /// A program without the shim accepts from this seat's listener.
     Relayed(Seat),
-    /// This seat's doorbells ring fast, for connections that end before the lane has paid for them.
-    ShortConnections(Seat),
+}
+
+/// Tells one keeper program from another. An installed program is replaced, never rewritten.
+pub fn build_of(program: &Path) -> io::Result<String> {
+    let file = fs::metadata(program)?;
+    Ok(format!("{}-{}-{}", file.ino(), file.len(), file.mtime()))
 }
 
 pub struct Channel(pub UnixStream);

@@ -1,0 +1,167 @@
+//! Doorbells: for a lane connection that the program will not accept from the companion, a connection
+//! to its own listener, from the client's pod address. The shim swaps it for the host socket.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use hostlane_kernel::diag::SocketDiag;
+use hostlane_kernel::guard::Guard;
+use hostlane_kernel::guard::records::Seat;
+use hostlane_kernel::netns;
+use hostlane_kernel::socket::set_option;
+use hostlane_wire::DOORBELL_MARK;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+
+/// Past this many unanswered doorbells, connections wait in their companions.
+const MAX_RINGING: usize = 1024;
+const FIRST_LOOK: Duration = Duration::from_millis(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// Between `accept` and its claim, a throttled program can lose this much time.
+const CLAIM_PATIENCE: Duration = Duration::from_millis(300);
+const PREVIEW: usize = 4096;
+
+/// The client's address, and the listener's port.
+pub type Caller = (SocketAddr, u16);
+
+pub struct Doorbells {
+    node_netns: File,
+    pod_netns: File,
+    pod_sockets: SocketDiag,
+    ringing: HashMap<Caller, Doorbell>,
+}
+
+pub struct Doorbell {
+    pub seat: Seat,
+    pub host: OwnedFd,
+    /// Resets when it closes.
+    pub bell: OwnedFd,
+    /// How many of the client's bytes went to `bell` while staying unread in `host`.
+    pub previewed: usize,
+    server: SocketAddr,
+    rung: Instant,
+    due: Instant,
+    accepted: Option<Instant>,
+}
+
+enum Outlook {
+    Ringing,
+    Unclaimed,
+    Failed,
+}
+
+impl Doorbells {
+    pub fn new(pod_netns: &Path) -> io::Result<Self> {
+        Ok(Self {
+            node_netns: File::open("/proc/self/ns/net")?,
+            pod_netns: netns::open(pod_netns)?,
+            pod_sockets: netns::run_in(pod_netns, SocketDiag::open)??,
+            ringing: HashMap::new(),
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ringing.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.ringing.len() >= MAX_RINGING
+    }
+
+    pub fn ring(&mut self, guard: &Guard, host: OwnedFd) {
+        let Some(tag) = guard.tag_of(&host) else { return reset(host) };
+        let (client, server) = (tag.peer.with_port(tag.peer_port), tag.local.with_port(tag.local_port));
+        // The client has reused its port, so the connection that waited under that name is over.
+        self.ringing.remove(&(client, server.port()));
+        let Ok(bell) = self.connect(client, server) else { return reset(host) };
+
+        let (seat, rung) = (tag.seat, Instant::now());
+        let mut doorbell = Doorbell { seat, host, bell, previewed: 0, server, rung, due: rung + FIRST_LOOK, accepted: None };
+        // A listener with TCP_DEFER_ACCEPT hears nothing until bytes arrive.
+        if doorbell.preview(1).is_ok() {
+            self.ringing.insert((client, server.port()), doorbell);
+        }
+    }
+
+    pub fn claim(&mut self, caller: Caller) -> Option<Doorbell> {
+        self.ringing.remove(&caller)
+    }
+
+    /// Takes out the doorbells that a program accepted and no shim claimed, and ends those that failed.
+    pub fn on_tick(&mut self, now: Instant) -> Vec<(Caller, Doorbell)> {
+        let due: Vec<Caller> = self.ringing.iter().filter(|(_, it)| it.due <= now).map(|(caller, _)| *caller).collect();
+        let mut unclaimed = Vec::new();
+        for caller in due {
+            let Some(mut doorbell) = self.ringing.remove(&caller) else { continue };
+            match doorbell.look(now, caller.0, &mut self.pod_sockets) {
+                Outlook::Ringing => drop(self.ringing.insert(caller, doorbell)),
+                Outlook::Unclaimed => unclaimed.push((caller, doorbell)),
+                Outlook::Failed => reset(doorbell.host),
+            }
+        }
+        unclaimed
+    }
+
+    /// The mark makes the pod route its replies to this socket, and not to the real client.
+    fn connect(&self, client: SocketAddr, server: SocketAddr) -> io::Result<OwnedFd> {
+        let (family, level, transparent) = match client {
+            SocketAddr::V4(_) => (AddressFamily::INET, libc::IPPROTO_IP, libc::IP_TRANSPARENT),
+            SocketAddr::V6(_) => (AddressFamily::INET6, libc::IPPROTO_IPV6, libc::IPV6_TRANSPARENT),
+        };
+        netns::enter(&self.pod_netns)?;
+        let bell = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None);
+        netns::enter(&self.node_netns).expect("a pod's thread must make spares in the node's namespace");
+        let bell = bell?;
+
+        set_option(&bell, level, transparent, 1)?;
+        set_option(&bell, libc::SOL_SOCKET, libc::SO_MARK, DOORBELL_MARK)?;
+        sockopt::set_socket_reuseaddr(&bell, true)?;
+        sockopt::set_socket_linger(&bell, Some(Duration::ZERO))?;
+        net::bind(&bell, &client)?;
+        match net::connect(&bell, &server) {
+            Ok(()) | Err(Errno::INPROGRESS) => Ok(bell),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+impl Doorbell {
+    fn look(&mut self, now: Instant, client: SocketAddr, pod_sockets: &mut SocketDiag) -> Outlook {
+        match net::recv(&self.bell, &mut [0], RecvFlags::PEEK) {
+            // A shim would have claimed the connection before the program could answer or close it.
+            Ok(_) => return Outlook::Unclaimed,
+            Err(Errno::AGAIN) if self.preview(PREVIEW).is_ok() => {}
+            Err(_) => return Outlook::Failed,
+        }
+        if self.accepted.is_none() && pod_sockets.is_accepted(self.server, client).unwrap_or(false) {
+            self.accepted = Some(now);
+        }
+        self.due = now + (now - self.rung).min(LONGEST_PAUSE);
+        match self.accepted {
+            Some(accepted) if now - accepted >= CLAIM_PATIENCE => Outlook::Unclaimed,
+            _ => Outlook::Ringing,
+        }
+    }
+
+    /// Shows the program the client's first bytes, so that one without the shim need not wait for them.
+    fn preview(&mut self, limit: usize) -> Result<(), Errno> {
+        let mut bytes = [0; PREVIEW];
+        let shown = net::recv(&self.host, &mut bytes[..limit], RecvFlags::PEEK | RecvFlags::DONTWAIT).and_then(
+            |(length, _)| match bytes.get(self.previewed..length) {
+                None | Some([]) => Ok(0),
+                Some(fresh) => net::send(&self.bell, fresh, SendFlags::NOSIGNAL),
+            },
+        );
+        self.previewed += shown.or_else(|error| if error == Errno::AGAIN { Ok(0) } else { Err(error) })?;
+        Ok(())
+    }
+}
+
+pub fn reset(socket: OwnedFd) {
+    let _ = sockopt::set_socket_linger(&socket, Some(Duration::ZERO));
+}

@@ -1,0 +1,291 @@
+//! One pod's thread: answers its keeper socket, and tends its companions, doorbells and relays.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use hostlane_kernel::control::{Finding, PodSpec};
+use hostlane_kernel::guard::Guard;
+use hostlane_kernel::guard::records::{Address, Seat};
+use hostlane_kernel::passing;
+use hostlane_wire::KEEPER_SOCKET;
+use hostlane_wire::keeper::{NO, Request, YES};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SocketFlags, SocketType, accept_with, recv};
+
+use crate::companion::Companion;
+use crate::doorbell::{Caller, Doorbell, Doorbells};
+use crate::poller::{Poller, Source};
+use crate::relay::{Progress, Relay};
+use crate::spares::Spares;
+use crate::tuning::Tuning;
+
+const TICK: Duration = Duration::from_millis(5);
+/// Connections to the keeper socket that have yet to send their request, and how long they may take.
+const MAX_SILENT_CALLERS: usize = 256;
+const SILENCE: Duration = Duration::from_secs(1);
+/// After this many requests that came to nothing, the thread rests, which caps them at 10,000 a second.
+const FRUITLESS_BURST: u32 = 100;
+const REST: Duration = Duration::from_millis(10);
+const STACK: usize = 256 * 1024;
+
+pub enum Order {
+    Watch(Seat, Arc<OwnedFd>),
+    Release(Seat),
+    /// Take nothing new, and end after the last doorbell and relay.
+    Drain,
+    Stop,
+}
+
+pub struct PodThread {
+    pub tuning: Arc<Tuning>,
+    orders: mpsc::Sender<Order>,
+    alarm: Arc<EventFd>,
+    thread: JoinHandle<()>,
+}
+
+impl PodThread {
+    pub fn start(spec: &PodSpec, guard: Arc<Guard>, findings: mpsc::Sender<Finding>) -> io::Result<Self> {
+        let tuning = Arc::new(Tuning::of(spec.netns.clone()));
+        let alarm = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
+        let (orders, received) = mpsc::channel();
+        let socket = passing::listen(&spec.directory, KEEPER_SOCKET, SocketType::SEQPACKET, 0o666)?;
+        let poller = Poller::new()?;
+        poller.watch(&*alarm, Source::Orders)?;
+        poller.watch(&socket, Source::Socket)?;
+        let pod = Pod {
+            spares: Spares::new(spec.sandbox, spec.max_sockets, guard.clone(), tuning.clone()),
+            doorbells: Doorbells::new(&spec.netns)?,
+            guard,
+            poller,
+            findings,
+            socket: Some(socket),
+            silent: HashMap::new(),
+            companions: HashMap::new(),
+            relays: HashMap::new(),
+            interrupted: Vec::new(),
+            next_id: 0,
+            fruitless: (0, Instant::now()),
+        };
+        let heard = alarm.clone();
+        let thread = thread::Builder::new().stack_size(STACK).spawn(move || pod.run(&heard, &received))?;
+        Ok(Self { tuning, orders, alarm, thread })
+    }
+
+    pub fn order(&self, order: Order) {
+        if self.orders.send(order).is_ok() {
+            let _ = self.alarm.write(1);
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.thread.is_finished()
+    }
+
+    pub fn join(self) {
+        let _ = self.thread.join();
+    }
+}
+
+struct Pod {
+    guard: Arc<Guard>,
+    poller: Poller,
+    findings: mpsc::Sender<Finding>,
+    /// `None` while draining.
+    socket: Option<OwnedFd>,
+    silent: HashMap<u32, (UnixStream, Instant)>,
+    spares: Spares,
+    companions: HashMap<Seat, Companion>,
+    doorbells: Doorbells,
+    relays: HashMap<u32, Relay>,
+    interrupted: Vec<u32>,
+    next_id: u32,
+    /// How many, since when.
+    fruitless: (u32, Instant),
+}
+
+impl Pod {
+    fn run(mut self, alarm: &EventFd, orders: &mpsc::Receiver<Order>) {
+        let mut next_tick = Instant::now();
+        while self.socket.is_some() || !self.doorbells.is_empty() || !self.relays.is_empty() {
+            for source in self.poller.wait(self.timeout()) {
+                match source {
+                    Source::Orders => {
+                        let _ = alarm.read();
+                        if !orders.try_iter().all(|order| self.obey(order)) {
+                            return;
+                        }
+                    }
+                    source => self.on_event(source),
+                }
+            }
+            std::mem::take(&mut self.interrupted).into_iter().for_each(|id| self.on_relay(id));
+            let now = Instant::now();
+            if now >= next_tick {
+                next_tick = now + TICK;
+                self.on_tick(now);
+            }
+        }
+    }
+
+    /// An idle pod costs no wake-ups.
+    fn timeout(&self) -> Option<Duration> {
+        if !self.interrupted.is_empty() {
+            return Some(Duration::ZERO);
+        }
+        let watching = self.companions.values().any(Companion::is_watched);
+        (watching || !self.doorbells.is_empty() || !self.silent.is_empty()).then_some(TICK)
+    }
+
+    /// `false` to stop.
+    fn obey(&mut self, order: Order) -> bool {
+        match order {
+            Order::Watch(seat, socket) => {
+                self.release(seat);
+                if self.poller.watch(&socket, Source::Companion(seat)).is_ok() {
+                    self.companions.insert(seat, Companion::new(seat, socket));
+                }
+            }
+            Order::Release(seat) => self.release(seat),
+            Order::Drain => {
+                self.socket = None;
+                self.spares.close();
+                self.companions.drain().for_each(|(_, companion)| self.poller.forget(&companion.socket));
+            }
+            Order::Stop => return false,
+        }
+        true
+    }
+
+    fn release(&mut self, seat: Seat) {
+        if let Some(companion) = self.companions.remove(&seat) {
+            self.poller.forget(&companion.socket);
+        }
+    }
+
+    fn on_event(&mut self, source: Source) {
+        match source {
+            Source::Socket => {
+                let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+                match self.socket.as_ref().map(|socket| accept_with(socket, flags)) {
+                    Some(Ok(caller)) => self.on_caller(caller.into()),
+                    _ => self.note_fruitless(),
+                }
+            }
+            Source::Caller(id) => {
+                if let Some((caller, _)) = self.silent.remove(&id) {
+                    self.poller.forget(&caller);
+                    self.on_caller(caller);
+                }
+            }
+            Source::Queue { ipv6 } => {
+                if !self.spares.on_request(ipv6) {
+                    self.note_fruitless();
+                }
+            }
+            Source::Companion(seat) => {
+                if let Some(companion) = self.companions.get_mut(&seat) {
+                    companion.on_ready(&self.guard, &self.poller, &mut self.doorbells);
+                }
+            }
+            Source::Relay(id) => self.on_relay(id),
+            Source::Orders => {}
+        }
+    }
+
+    fn on_caller(&mut self, caller: UnixStream) {
+        let mut bytes = [0; Request::SIZE + 1];
+        let request = match recv(&caller, &mut bytes, RecvFlags::empty()) {
+            Err(Errno::AGAIN) if self.silent.len() < MAX_SILENT_CALLERS => {
+                let id = self.take_id();
+                if self.poller.watch(&caller, Source::Caller(id)).is_ok() {
+                    self.silent.insert(id, (caller, Instant::now()));
+                }
+                return;
+            }
+            received => received.ok().and_then(|(length, _)| Request::decode(&bytes[..length])),
+        };
+        if !request.is_some_and(|request| self.grant(request, &caller).unwrap_or(false)) {
+            let _ = passing::send(&caller, &[NO], None);
+            self.note_fruitless();
+        }
+    }
+
+    /// Says yes to the request, if it can.
+    fn grant(&mut self, request: Request, caller: &UnixStream) -> io::Result<bool> {
+        match request {
+            Request::Queue { ipv6 } => {
+                passing::send(caller, &[YES], Some(self.spares.queue(ipv6, &self.poller)?))?;
+                self.spares.fill(ipv6)?;
+            }
+            Request::Claim { client, client_port, port } => {
+                let claimed = (Address(client).with_port(client_port), port);
+                let Some(doorbell) = self.doorbells.claim(claimed) else {
+                    self.relays.values_mut().filter(|relay| relay.caller == claimed).for_each(Relay::was_claimed_late);
+                    return Ok(false);
+                };
+                // A shim that gave up waiting has handed the program the doorbell itself.
+                if passing::send(caller, &[YES], Some(doorbell.host.as_fd())).is_err() {
+                    self.relay(claimed, doorbell).into_iter().for_each(Relay::was_claimed_late);
+                }
+            }
+            Request::Direct { companion: cookie } => {
+                let Some(companion) = self.companions.values_mut().find(|it| it.cookie == cookie) else {
+                    return Ok(false);
+                };
+                companion.leave_to_program();
+                passing::send(caller, &[YES], None)?;
+            }
+        }
+        Ok(true)
+    }
+
+    fn on_tick(&mut self, now: Instant) {
+        self.silent.retain(|_, (_, since)| now - *since < SILENCE);
+        for companion in self.companions.values_mut() {
+            companion.on_tick(now, &self.guard, &self.poller, &mut self.doorbells);
+        }
+        for (caller, doorbell) in self.doorbells.on_tick(now) {
+            self.relay(caller, doorbell);
+        }
+    }
+
+    fn relay(&mut self, caller: Caller, doorbell: Doorbell) -> Option<&mut Relay> {
+        let id = self.take_id();
+        let relay = Relay::start(caller, doorbell, id, &self.poller).ok()?;
+        Some(self.relays.entry(id).insert_entry(relay).into_mut())
+    }
+
+    fn on_relay(&mut self, id: u32) {
+        let Some(relay) = self.relays.get_mut(&id) else { return };
+        let progress = relay.copy();
+        if let Some(seat) = relay.take_unshimmed_seat() {
+            let _ = self.findings.send(Finding::Relayed(seat));
+        }
+        match progress {
+            Ok(Progress::Blocked) => {}
+            Ok(Progress::Interrupted) => self.interrupted.push(id),
+            Ok(Progress::Finished) => drop(self.relays.remove(&id)),
+            Err(_) => self.relays.remove(&id).into_iter().for_each(Relay::abort),
+        }
+    }
+
+    fn note_fruitless(&mut self) {
+        let (count, since) = &mut self.fruitless;
+        *count += 1;
+        if *count == FRUITLESS_BURST {
+            thread::sleep(REST.saturating_sub(since.elapsed()));
+            self.fruitless = (0, Instant::now());
+        }
+    }
+
+    fn take_id(&mut self) -> u32 {
+        self.next_id = self.next_id.wrapping_add(1);
+        self.next_id
+    }
+}

@@ -1,0 +1,107 @@
+//! Copying the bytes of a doorbell that no shim claimed: the one time that hostlane is on the data path.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use hostlane_kernel::guard::records::Seat;
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendFlags, Shutdown, sockopt};
+
+use crate::doorbell::{self, Caller, Doorbell};
+use crate::poller::{Poller, Source};
+
+const BUFFER: usize = 16 * 1024;
+/// Leaves the thread free for its pod's other connections.
+const MAX_COPIES_AT_ONCE: usize = 64;
+
+pub struct Relay {
+    pub caller: Caller,
+    /// Until it is reported as a listener without the shim, or a late claim shows that it is none.
+    suspect: Option<Seat>,
+    host: OwnedFd,
+    bell: OwnedFd,
+    inbound: Flow,
+    outbound: Flow,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Progress {
+    Finished,
+    Blocked,
+    /// More can be copied at once, and no event will say so.
+    Interrupted,
+}
+
+#[derive(Default)]
+struct Flow {
+    unsent: Vec<u8>,
+    /// Bytes that the other side has had already.
+    to_skip: usize,
+    started: bool,
+    ended: bool,
+}
+
+impl Relay {
+    pub fn start(caller: Caller, doorbell: Doorbell, id: u32, poller: &Poller) -> io::Result<Self> {
+        let Doorbell { seat, host, bell, previewed, .. } = doorbell;
+        for socket in [&host, &bell] {
+            sockopt::set_tcp_nodelay(socket, true)?;
+            sockopt::set_socket_linger(socket, None)?;
+            poller.watch(socket, Source::Relay(id))?;
+        }
+        let inbound = Flow { to_skip: previewed, ..Flow::default() };
+        Ok(Self { caller, suspect: Some(seat), host, bell, inbound, outbound: Flow::default() })
+    }
+
+    pub fn copy(&mut self) -> Result<Progress, Errno> {
+        // The answer first: a server that replies and closes must be heard, even if it left bytes unread.
+        let outbound = self.outbound.copy(&self.bell, &self.host)?;
+        Ok(outbound.max(self.inbound.copy(&self.host, &self.bell)?))
+    }
+
+    pub fn was_claimed_late(&mut self) {
+        self.suspect = None;
+    }
+
+    /// The seat, once, when the program has used the connection without claiming it.
+    pub fn take_unshimmed_seat(&mut self) -> Option<Seat> {
+        self.suspect.take_if(|_| self.outbound.started)
+    }
+
+    pub fn abort(self) {
+        [self.host, self.bell].into_iter().for_each(doorbell::reset);
+    }
+}
+
+impl Flow {
+    fn copy(&mut self, from: &OwnedFd, to: &OwnedFd) -> Result<Progress, Errno> {
+        for _ in 0..MAX_COPIES_AT_ONCE {
+            if self.ended {
+                return Ok(Progress::Finished);
+            }
+            match self.step(from, to) {
+                Err(Errno::AGAIN) => return Ok(Progress::Blocked),
+                outcome => outcome?,
+            }
+        }
+        Ok(Progress::Interrupted)
+    }
+
+    fn step(&mut self, from: &OwnedFd, to: &OwnedFd) -> Result<(), Errno> {
+        if !self.unsent.is_empty() {
+            let sent = net::send(to, &self.unsent, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)?;
+            self.unsent.drain(..sent);
+            return Ok(());
+        }
+        let mut bytes = [0; BUFFER];
+        let (length, _) = net::recv(from, &mut bytes, RecvFlags::DONTWAIT)?;
+        (self.started, self.ended) = (true, length == 0);
+        if self.ended {
+            return net::shutdown(to, Shutdown::Write);
+        }
+        let skipped = self.to_skip.min(length);
+        self.to_skip -= skipped;
+        self.unsent.extend_from_slice(&bytes[skipped..length]);
+        Ok(())
+    }
+}

@@ -1,0 +1,90 @@
+//! A pod's spare host sockets. They wait as messages, so that each goes to exactly one process.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use hostlane_kernel::guard::Guard;
+use hostlane_kernel::passing;
+use hostlane_wire::keeper::{LOW_WATER, QUEUE_LENGTH, spare};
+use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, recv, socketpair};
+
+use crate::poller::{Poller, Source};
+use crate::tuning::Tuning;
+
+pub struct Spares {
+    sandbox: u64,
+    max_sockets: u64,
+    guard: Arc<Guard>,
+    tuning: Arc<Tuning>,
+    /// Less what the guard has seen released, this is how many the pod holds.
+    issued: u64,
+    /// `AF_INET`, then `AF_INET6`.
+    queues: [Option<Queue>; 2],
+}
+
+struct Queue {
+    keeper_end: UnixStream,
+    pod_end: UnixStream,
+}
+
+impl Spares {
+    pub fn new(sandbox: u64, max_sockets: u32, guard: Arc<Guard>, tuning: Arc<Tuning>) -> Self {
+        let issued = guard.usages.get(&sandbox).map_or(0, |usage| usage.released);
+        Self { sandbox, max_sockets: max_sockets.into(), guard, tuning, issued, queues: [None, None] }
+    }
+
+    /// The end that the pod's processes take spares from.
+    pub fn queue(&mut self, ipv6: bool, poller: &Poller) -> io::Result<BorrowedFd<'_>> {
+        let slot = &mut self.queues[usize::from(ipv6)];
+        let queue = match slot.take() {
+            Some(queue) => queue,
+            None => {
+                let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+                rustix::io::ioctl_fionbio(&ours, true)?;
+                poller.watch(&ours, Source::Queue { ipv6 })?;
+                Queue { keeper_end: ours.into(), pod_end: theirs.into() }
+            }
+        };
+        Ok(slot.insert(queue).pod_end.as_fd())
+    }
+
+    /// Answers a request for more. `false` if there was nothing to add.
+    pub fn on_request(&mut self, ipv6: bool) -> bool {
+        let slot = &mut self.queues[usize::from(ipv6)];
+        // A process shut the queue down. The next one to ask gets a new one.
+        if slot.take_if(|queue| matches!(recv(&queue.keeper_end, &mut [0], RecvFlags::empty()), Ok((0, _)))).is_some() {
+            return false;
+        }
+        self.fill(ipv6).unwrap_or(false)
+    }
+
+    pub fn fill(&mut self, ipv6: bool) -> io::Result<bool> {
+        let Some(queue) = &self.queues[usize::from(ipv6)] else { return Ok(false) };
+        let waiting = rustix::io::ioctl_fionread(&queue.pod_end)?;
+        let released = self.guard.usages.get(&self.sandbox).map_or(0, |usage| usage.released);
+        self.issued = self.issued.max(released);
+        let allowance = self.max_sockets.saturating_sub(self.issued - released);
+        let count = u64::from(QUEUE_LENGTH).saturating_sub(waiting).min(allowance);
+
+        let mut added = 0;
+        while added < count {
+            let Ok(socket) = self.guard.spare(self.sandbox, ipv6) else { break };
+            self.issued += 1;
+            self.tuning.apply(&socket);
+            let asks_for_more = added == count.saturating_sub(u64::from(LOW_WATER) + 1);
+            let kind = if asks_for_more { spare::REFILL } else { spare::PLAIN };
+            passing::send(&queue.keeper_end, &[kind], Some(socket.as_fd()))?;
+            added += 1;
+        }
+        if added + waiting == 0 {
+            passing::send(&queue.keeper_end, &[spare::EXHAUSTED], None)?;
+        }
+        Ok(added > 0)
+    }
+
+    pub fn close(&mut self) {
+        self.queues = [None, None];
+    }
+}

@@ -3,13 +3,13 @@
 
 IMAGE_PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 
-# add_programs ROOT PROGRAM...: copies each to /usr/local/bin, with the libraries that it loads.
+# add_programs ROOT PROGRAM...: copies each to /usr/bin, with the libraries that it loads.
 add_programs() {
-  local root=$1 program library
+  local root=$1 name program library
   shift
-  for program in "$@"; do
-    program=$(command -v "$program") || die "a program for the image is missing, one of: $*"
-    install -D -t "$root/usr/local/bin" "$program"
+  for name in "$@"; do
+    program=$(command -v "$name") || die "$name is missing, and the image needs it"
+    install -D -t "$root/usr/bin" "$program"
     # ldd fails on a static program, which needs nothing more.
     for library in $(ldd "$program" 2>/dev/null | grep -o '/[^ ]*' || true); do
       install -D "$library" "$root$(realpath -s "$library")"

@@ -1,0 +1,65 @@
+# docs/development.md describes these targets. The lab's need root.
+
+IMAGE ?= hostlane:$(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' $(CHART)/Chart.yaml)
+CHART := deploy/helm/hostlane
+LAB := tests/e2e/lab
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+# One profile and one selection of packages everywhere, so that dependencies are compiled once.
+WORKSPACE := --locked --release --workspace
+# Runs a command with the tools that scripts/setup installed.
+TOOLS := scripts/with-tools
+# Downloads overlap with compiling. Cargo is not told of make's job slots: it would keep to them.
+TOGETHER := $(MAKE) --no-print-directory -j 4
+CARGO := MAKEFLAGS= cargo
+
+.PHONY: help build packages lab-tools lab-runtime lab-ready lab-up lab-reload lab-down \
+	demo bench test test-unit test-e2e e2e-kind lint manifests image chart
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile
+
+build: ## Compile the programs and the shim
+	@scripts/setup build
+	$(CARGO) build $(WORKSPACE) --bins
+	$(CARGO) build --locked --profile freestanding --package hostlane-shim
+
+demo: lab-ready ## Compare host network, overlay and lane on a two-node cluster
+	@LAB_NAME=$${LAB_NAME:-demo} $(LAB)/with $(TARGET)/release/hostlane-bench demo
+
+bench: lab-ready ## Run the full benchmarks; ARGS go to hostlane-bench
+	@LAB_NAME=$${LAB_NAME:-bench} $(LAB)/with $(TARGET)/release/hostlane-bench run $(ARGS)
+
+test: lab-ready ## Run the unit, namespace and end-to-end tests
+	@$(MAKE) --no-print-directory test-unit
+	@$(MAKE) --no-print-directory test-e2e
+
+test-unit: build packages ## Run the tests that need no cluster
+	@scripts/setup cnitool
+	MAKEFLAGS= $(TOOLS) cargo test $(WORKSPACE)
+
+test-e2e: lab-ready ## Run the end-to-end tests on a lab of their own; ARGS select tests
+	@scripts/setup cnitool
+	$(CARGO) test $(WORKSPACE) --test e2e --no-run
+	MAKEFLAGS= LAB_NAME=$${LAB_NAME:-test} $(LAB)/with cargo test $(WORKSPACE) --offline --test e2e -- $(ARGS)
+
+lab-up: lab-ready ## Start the lab and install hostlane
+	@$(LAB)/up
+
+lab-reload: build ## Rebuild hostlane and replace it in the running lab
+	@$(LAB)/install
+
+lab-down: ## Remove the lab
+	@$(LAB)/down
+
+lab-ready: packages
+	@$(TOGETHER) lab-tools lab-runtime $(if $(filter ptp none,$(LAB_CNI)),,build)
+
+packages:
+	@scripts/setup build system
+
+lab-tools:
+	@scripts/setup kubernetes helm
+	@$(LAB)/images/build toolbox >/dev/null
+
+lab-runtime:
+	@scripts/setup runtime

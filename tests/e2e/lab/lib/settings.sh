@@ -1,0 +1,78 @@
+# shellcheck shell=bash disable=SC2034
+# One lab's settings, and the names and addresses that follow from them.
+# shellcheck source-path=SCRIPTDIR/../../../../scripts
+source "$(dirname "${BASH_SOURCE[0]}")/../../../../scripts/lib/base.sh"
+
+LAB=$REPO/tests/e2e/lab
+export LAB_NAME=${LAB_NAME:-default}
+[[ $LAB_NAME =~ ^[a-z0-9][a-z0-9-]{0,30}$ ]] || die "LAB_NAME must be up to 31 of a-z, 0-9 and '-', not '$LAB_NAME'"
+# Not under /var/lib or /run, which each node replaces with its own.
+export LAB_DIR=/var/cache/hostlane-lab/$LAB_NAME
+PKI=$LAB_DIR/pki
+
+# Node N is host 10+N on the fabric and owns pod subnet N. The control plane is host 1.
+declare -A FABRIC=([4]=172.30.0. [6]=fd00:30::) FABRIC_BITS=([4]=24 [6]=64)
+declare -A POD_RANGE=([4]=10.244.0.0/16 [6]=fd00:10:244::/48)
+declare -A POD_SUBNET=([4]=10.244.N.0/24 [6]=fd00:10:244:N::/64)
+declare -A SERVICES=([4]=10.96.0. [6]=fd00:10:96::) SERVICE_RANGE=([4]=10.96.0.0/16 [6]=fd00:10:96::/112)
+OUTSIDE_HOST=254
+
+node_address() { echo "${FABRIC[$2]}$((10 + ${1#node}))"; }
+pod_subnet() { echo "${POD_SUBNET[$2]/N/${1#node}}"; }
+pod_range() { echo "${POD_RANGE[$1]}"; }
+service_range() { echo "${SERVICE_RANGE[$1]}"; }
+
+# joined "FAMILY..." COMMAND...: runs COMMAND with each family as its last argument; joins with commas.
+joined() {
+  local family
+  for family in $1; do "${@:2}" "$family"; done | paste -sd,
+}
+
+one_of() {
+  [[ " ${*:2} " == *" ${!1} "* ]] || die "$1 must be one of: ${*:2} (not '${!1}')"
+}
+
+# Takes a new lab's settings from the environment.
+choose_settings() {
+  : "${LAB_NODES:=2}" "${LAB_FAMILY:=ipv4}" "${LAB_NODE_FAMILY:=$LAB_FAMILY}"
+  : "${LAB_CNI:=hostlane}" "${LAB_PROXY:=iptables}" "${LAB_HELM_ARGS:=}"
+  one_of LAB_NODES {1..9}
+  one_of LAB_FAMILY ipv4 ipv6 dual
+  one_of LAB_NODE_FAMILY ipv4 ipv6 dual
+  one_of LAB_CNI hostlane ptp none
+  one_of LAB_PROXY iptables nftables
+}
+
+save_settings() {
+  local name
+  for name in LAB_{NODES,FAMILY,NODE_FAMILY,CNI,PROXY,HELM_ARGS}; do
+    printf 'export %s=%q\n' "$name" "${!name}"
+  done >"$LAB_DIR/settings"
+}
+
+# Takes the settings that the lab was started with, and points kubectl and helm at it.
+load_settings() {
+  need_root "the lab"
+  [[ -e $LAB_DIR/settings ]] || die "lab '$LAB_NAME' is not up: run 'make lab-up'"
+  # shellcheck source=/dev/null
+  source "$LAB_DIR/settings"
+  mapfile -t NODES < <(seq -f node%g "$LAB_NODES")
+
+  local -A families=([ipv4]=4 [ipv6]=6 [dual]="4 6")
+  [[ $LAB_FAMILY != ipv6 && $LAB_NODE_FAMILY != ipv6 ]] || families[dual]="6 4"
+  POD_FAMILIES=${families[$LAB_FAMILY]}
+  NODE_FAMILIES=${families[$LAB_NODE_FAMILY]}
+  PRIMARY=${POD_FAMILIES%% *}
+  # Kubernetes serves its API in the pods' first family, so a node's link carries that family even when
+  # the Node object does not list it. ptp, which has no tunnel, needs all of the pods' families there.
+  local extra=$PRIMARY
+  [[ $LAB_CNI != ptp ]] || extra=$POD_FAMILIES
+  LINK_FAMILIES=$(xargs -n1 <<<"$NODE_FAMILIES $extra" | sort -u)
+
+  API_ADDRESS=${FABRIC[$PRIMARY]}1
+  export DNS_ADDRESS=${SERVICES[$PRIMARY]}10
+  export LAB_OUTSIDE_IPV4=${FABRIC[4]}$OUTSIDE_HOST LAB_OUTSIDE_IPV6=${FABRIC[6]}$OUTSIDE_HOST
+  export KUBECONFIG=$PKI/admin.conf KUBECACHEDIR=$LAB_DIR/kubectl-cache
+  export CONTAINERD_SUPPRESS_DEPRECATION_WARNINGS=true
+  unset {http,https,all}_proxy {HTTP,HTTPS,ALL}_PROXY
+}

@@ -1,1 +1,26 @@
-//! End-to-end tests against a real cluster.
+//! The harness of the end-to-end tests and the benchmarks.
+//!
+//! It needs kubectl, helm and a `KUBECONFIG` for a cluster with hostlane, two schedulable nodes and the
+//! toolbox image. Whatever goes wrong is a panic that says what was expected and what was seen.
+
+mod agent;
+pub mod api;
+pub mod cluster;
+mod command;
+mod connection;
+mod namespace;
+mod node;
+mod ongoing;
+mod pod;
+mod wait;
+
+pub use agent::{ECHO, Module};
+pub use cluster::{Component, nodes};
+pub use command::{Output, helm, in_repository, kubectl, lab};
+pub use connection::{Accept, Connection, Counters, End, Outcome, Path, Target, assert_carried};
+pub use namespace::{Namespace, Test};
+pub use node::{Inventory, Usage};
+pub use ongoing::{Held, Traffic, TrafficReport};
+pub use pod::{MODE, Pod, PodSpec, Process, TOOLBOX, node_shell, pod};
+pub use serde_json::{Value, json};
+pub use wait::{PATIENCE, check, eventually, in_parallel, within};

@@ -1,0 +1,7 @@
+//! The tests of `e2e` that repeat something, with their full counts.
+
+mod churn;
+
+const fn scale(_quick: usize, long: usize) -> usize {
+    long
+}

@@ -1,6 +1,7 @@
 # docs/development.md describes these targets. The lab's need root.
 
 IMAGE ?= hostlane:$(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' $(CHART)/Chart.yaml)
+DOCKER ?= docker
 CHART := deploy/helm/hostlane
 LAB := tests/e2e/lab
 TARGET := $(or $(CARGO_TARGET_DIR),target)
@@ -63,3 +64,24 @@ lab-tools:
 
 lab-runtime:
 	@scripts/setup runtime
+
+e2e-kind: packages ## Run the end-to-end tests on a three-node kind cluster; ARGS select tests
+	@scripts/setup helm kubernetes kind cnitool
+	@$(MAKE) --no-print-directory build
+	$(CARGO) test $(WORKSPACE) --test e2e --no-run
+	MAKEFLAGS= tests/e2e/kind/with cargo test $(WORKSPACE) --offline --test e2e -- $(ARGS)
+
+lint: ## Check formatting, lints, the chart and the rendered manifests
+	@scripts/setup build helm lint
+	@MAKEFLAGS= scripts/lint
+
+manifests: ## Render the chart into manifests/
+	@scripts/setup helm
+	@scripts/render-manifests manifests
+
+image: ## Build the container image with Docker, named IMAGE
+	$(DOCKER) build --tag $(IMAGE) .
+
+chart: ## Package the chart into dist/
+	@scripts/setup helm
+	$(TOOLS) helm package $(CHART) --destination dist

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # For the scripts in boot/, each of which is the first process of a machine.
-# shellcheck source-path=SCRIPTDIR
+# shellcheck source=tests/e2e/lab/lib/machines.sh
 source "$(dirname "${BASH_SOURCE[0]}")/machines.sh"
 
 (($$ == 1)) || die "$0 rearranges mounts and networks; only the lab may start it, in new namespaces"

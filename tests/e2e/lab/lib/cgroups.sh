@@ -90,7 +90,7 @@ sweep_cgroups() {
   local root status=0
   while read -r root; do
     [[ -d $root/$1 ]] || continue
-    find "$root/$1" -name cgroup.procs -exec cat {} + | xargs -r kill -KILL 2>/dev/null || true
+    xargs -r kill -KILL < <(find "$root/$1" -name cgroup.procs -exec cat {} +) 2>/dev/null || true
     find "$root/$1" -depth -type d -exec rmdir {} + || status=1
   done < <(find /sys/fs/cgroup -type d -name "$CGROUP_NAME" -prune 2>/dev/null)
   return "$status"

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # A machine is a set of namespaces around one script from boot/: `control`, or a node.
-# shellcheck source-path=SCRIPTDIR
+# shellcheck source=tests/e2e/lab/lib/settings.sh
 source "$(dirname "${BASH_SOURCE[0]}")/settings.sh"
 source "$LAB/lib/cgroups.sh"
 
@@ -12,6 +12,7 @@ start_machine() {
   (
     join_cgroup "$name"
     # The first process is forked here, so that nothing stays behind in the root of its cgroup namespace.
+    # shellcheck disable=SC2016
     exec env -i PATH="$PATH" HOME="$LAB_DIR/$name" HOSTLANE_CACHE="$CACHE" LAB_NAME="$LAB_NAME" \
       setsid unshare --net --mount --uts --ipc --cgroup --pid \
       bash -c '"$@" & echo $! >"$HOME/pid"' launch "$script" "$name"

@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2034
 # One lab's settings, and the names and addresses that follow from them.
-# shellcheck source-path=SCRIPTDIR/../../../../scripts
+# shellcheck source=scripts/lib/base.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../../../../scripts/lib/base.sh"
 
 LAB=$REPO/tests/e2e/lab
@@ -61,13 +61,12 @@ load_settings() {
   local -A families=([ipv4]=4 [ipv6]=6 [dual]="4 6")
   [[ $LAB_FAMILY != ipv6 && $LAB_NODE_FAMILY != ipv6 ]] || families[dual]="6 4"
   POD_FAMILIES=${families[$LAB_FAMILY]}
-  NODE_FAMILIES=${families[$LAB_NODE_FAMILY]}
   PRIMARY=${POD_FAMILIES%% *}
-  # Kubernetes serves its API in the pods' first family, so a node's link carries that family even when
-  # the Node object does not list it. ptp, which has no tunnel, needs all of the pods' families there.
+  # Services, the API's among them, are of the pods' first family, so a node always has an address of
+  # that family too, listed after its own. ptp, which has no tunnel, needs all of the pods' families.
   local extra=$PRIMARY
   [[ $LAB_CNI != ptp ]] || extra=$POD_FAMILIES
-  LINK_FAMILIES=$(xargs -n1 <<<"$NODE_FAMILIES $extra" | sort -u)
+  NODE_FAMILIES=$(xargs -n1 <<<"${families[$LAB_NODE_FAMILY]} $extra" | awk '!seen[$0]++')
 
   API_ADDRESS=${FABRIC[$PRIMARY]}1
   export DNS_ADDRESS=${SERVICES[$PRIMARY]}10

@@ -1,0 +1,127 @@
+{{/* A cluster has one network plugin, so names are fixed instead of following the release. */}}
+
+{{- define "hostlane.selector" -}}
+app.kubernetes.io/name: hostlane
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+
+{{/* Takes (list $ COMPONENT). */}}
+{{- define "hostlane.labels" -}}
+{{- $root := index . 0 -}}
+{{ include "hostlane.selector" (index . 1) }}
+app.kubernetes.io/instance: {{ $root.Release.Name }}
+app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
+{{- end }}
+
+{{/* The metadata of a cluster-wide object. Takes (list $ COMPONENT). */}}
+{{- define "hostlane.clusterMetadata" -}}
+name: hostlane-{{ index . 1 }}
+labels:
+  {{- include "hostlane.labels" . | nindent 2 }}
+{{- end }}
+
+{{/* The metadata of an object in the release's namespace. Takes (list $ COMPONENT). */}}
+{{- define "hostlane.metadata" -}}
+namespace: {{ (index . 0).Release.Namespace }}
+{{ include "hostlane.clusterMetadata" . }}
+{{- end }}
+
+{{/* Binds a component's role to its account. Takes (list $ COMPONENT ROLE-KIND). */}}
+{{- define "hostlane.binding" -}}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ index . 2 }}
+  name: hostlane-{{ index . 1 }}
+subjects:
+  - kind: ServiceAccount
+    name: hostlane-{{ index . 1 }}
+    namespace: {{ (index . 0).Release.Namespace }}
+{{- end }}
+
+{{/* What all pods share. None may depend on the pod network. Takes (list $ COMPONENT ITS-VALUES). */}}
+{{- define "hostlane.pod" -}}
+{{- $values := index . 2 -}}
+serviceAccountName: hostlane-{{ index . 1 }}
+hostNetwork: true
+{{- with (index . 0).Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- with $values.priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
+{{- with $values.nodeSelector }}
+nodeSelector:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with $values.tolerations }}
+tolerations:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* What all containers share. It ends in `env`, which the caller may extend. */}}
+{{- define "hostlane.container" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+env:
+  - name: HOSTLANE_LOG
+    value: {{ .Values.logLevel }}
+  - name: POD_NAMESPACE
+    valueFrom:
+      fieldRef: {fieldPath: metadata.namespace}
+{{- end }}
+
+{{- define "hostlane.unprivileged" -}}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "hostlane.probes" -}}
+startupProbe:
+  httpGet: {path: /healthz, port: http}
+  periodSeconds: 1
+  failureThreshold: 120
+readinessProbe:
+  httpGet: {path: /readyz, port: http}
+  periodSeconds: 2
+  timeoutSeconds: 2
+livenessProbe:
+  httpGet: {path: /healthz, port: http}
+  periodSeconds: 10
+  timeoutSeconds: 5
+  failureThreshold: 6
+{{- end }}
+
+{{/* The rules between values, which the schema cannot state. */}}
+{{- define "hostlane.validate" -}}
+{{- $first := .Values.lane.ports | splitList "-" | first | int }}
+{{- $last := .Values.lane.ports | splitList "-" | last | int }}
+{{- if or (lt $first 1024) (ge $first $last) (gt $last 65535) }}
+{{- fail (printf "lane.ports must be FIRST-LAST with 1024 <= FIRST < LAST <= 65535, not %s" .Values.lane.ports) }}
+{{- end }}
+{{- $taken := dict }}
+{{- range $component := list "controller" "router" }}
+{{- range $key := list "port" "httpPort" }}
+{{- $name := printf "%s.%s" $component $key }}
+{{- $port := index $.Values $component $key | int }}
+{{- if and (ge $port $first) (le $port $last) }}
+{{- fail (printf "%s (%d) is inside lane.ports (%s)" $name $port $.Values.lane.ports) }}
+{{- end }}
+{{- with get $taken (toString $port) }}
+{{- fail (printf "%s and %s are both %d, and share the node's network" . $name $port) }}
+{{- end }}
+{{- $_ := set $taken (toString $port) $name }}
+{{- end }}
+{{- end }}
+{{- end }}

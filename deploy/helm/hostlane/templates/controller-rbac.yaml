@@ -1,0 +1,62 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "hostlane.metadata" (list . "controller") | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "hostlane.clusterMetadata" (list . "controller") | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [namespaces, nodes, pods, services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
+  # To learn which node a router speaks for.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "hostlane.clusterMetadata" (list . "controller") | nindent 2 }}
+{{ include "hostlane.binding" (list . "controller" "ClusterRole") }}
+---
+# The controller keeps its certificate authority in a Secret, and the public half in a ConfigMap.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "hostlane.metadata" (list . "controller") | nindent 2 }}
+rules:
+  # RBAC cannot limit `create` by name.
+  - apiGroups: [""]
+    resources: [configmaps, secrets]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [hostlane-ca]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [hostlane-ca]
+    verbs: [get, update]
+  # The account owns both, so that they go when it does.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    resourceNames: [hostlane-controller]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "hostlane.metadata" (list . "controller") | nindent 2 }}
+{{ include "hostlane.binding" (list . "controller" "Role") }}

@@ -1,0 +1,69 @@
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "hostlane.metadata" (list . "controller") | nindent 2 }}
+spec:
+  selector:
+    {{- include "hostlane.selector" "controller" | nindent 4 }}
+  ports:
+    # Fixed, because a router reads it only when it starts. controller.port is the target.
+    - {name: grpc, port: 9640, targetPort: grpc}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "hostlane.metadata" (list . "controller") | nindent 2 }}
+spec:
+  replicas: {{ .Values.controller.replicas }}
+  selector:
+    matchLabels:
+      {{- include "hostlane.selector" "controller" | nindent 6 }}
+  # A replica holds its node's ports, so a small cluster has no room for an extra one.
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  template:
+    metadata:
+      labels:
+        {{- include "hostlane.labels" (list . "controller") | nindent 8 }}
+      {{- with .Values.controller.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      {{- include "hostlane.pod" (list . "controller" .Values.controller) | nindent 6 }}
+      terminationGracePeriodSeconds: 10
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  {{- include "hostlane.selector" "controller" | nindent 18 }}
+      containers:
+        - name: controller
+          command: [hostlane-controller]
+          args:
+            - run
+            - --port={{ .Values.controller.port }}
+            - --http-address=[::]:{{ .Values.controller.httpPort }}
+            - --default-mode={{ .Values.defaultMode }}
+            - --router-service-account=hostlane-router
+          {{- include "hostlane.container" . | nindent 10 }}
+          ports:
+            - {name: grpc, containerPort: {{ .Values.controller.port }}}
+            - {name: http, containerPort: {{ .Values.controller.httpPort }}}
+          {{- include "hostlane.probes" . | nindent 10 }}
+          resources:
+            {{- toYaml .Values.controller.resources | nindent 12 }}
+          {{- include "hostlane.unprivileged" . | nindent 10 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "hostlane.metadata" (list . "controller") | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "hostlane.selector" "controller" | nindent 6 }}

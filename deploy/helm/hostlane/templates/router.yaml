@@ -1,0 +1,86 @@
+{{- include "hostlane.validate" . -}}
+# The router has no role: its token only proves to the controller which node it runs on.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "hostlane.metadata" (list . "router") | nindent 2 }}
+automountServiceAccountToken: false
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "hostlane.metadata" (list . "router") | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "hostlane.selector" "router" | nindent 6 }}
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: {{ .Values.router.maxUnavailable }}
+  template:
+    metadata:
+      labels:
+        {{- include "hostlane.labels" (list . "router") | nindent 8 }}
+      {{- with .Values.router.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      {{- include "hostlane.pod" (list . "router" .Values.router) | nindent 6 }}
+      hostPID: true
+      automountServiceAccountToken: false
+      # The controller's address comes from the environment, since DNS needs the pod network.
+      enableServiceLinks: true
+      terminationGracePeriodSeconds: 10
+      containers:
+        - name: router
+          command: [hostlane-router]
+          args:
+            - run
+            - --peer-port={{ .Values.router.port }}
+            - --http-address=[::]:{{ .Values.router.httpPort }}
+            - --vxlan-port={{ .Values.overlay.port }}
+            {{- with .Values.overlay.mtu }}
+            - --mtu={{ . }}
+            {{- end }}
+            - --masquerade={{ .Values.overlay.masquerade }}
+            - --lane-ports={{ .Values.lane.ports }}
+            - --max-pod-sockets={{ int .Values.lane.maxPodSockets }}
+            - --require-lsm={{ .Values.lane.requireLSM }}
+            - --deny-action={{ .Values.policy.denyAction }}
+            - {{ printf "--nri-socket=/host/nri/%s" (base .Values.paths.nriSocket) | quote }}
+          {{- include "hostlane.container" . | nindent 10 }}
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          ports:
+            - {name: peer, containerPort: {{ .Values.router.port }}}
+            - {name: http, containerPort: {{ .Values.router.httpPort }}}
+          {{- include "hostlane.probes" . | nindent 10 }}
+          resources:
+            {{- toYaml .Values.router.resources | nindent 12 }}
+          securityContext:
+            privileged: true
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/hostlane}
+            - {name: run, mountPath: /run/hostlane}
+            - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
+            - {name: cni-bin, mountPath: /host/cni/bin}
+            - {name: cni-conf, mountPath: /host/cni/net.d}
+            - {name: nri, mountPath: /host/nri}
+            - {name: ca, mountPath: /etc/hostlane/ca, readOnly: true}
+            - {name: token, mountPath: /etc/hostlane/token, readOnly: true}
+      volumes:
+        {{- $paths := .Values.paths }}
+        {{- range $name, $path := dict "state" "/var/lib/hostlane" "run" "/run/hostlane" "netns" "/run/netns" "cni-bin" $paths.cniBin "cni-conf" $paths.cniConf "nri" (dir $paths.nriSocket) }}
+        - name: {{ $name }}
+          hostPath: {path: {{ quote $path }}, type: DirectoryOrCreate}
+        {{- end }}
+        # The controller creates this when it first starts.
+        - name: ca
+          configMap: {name: hostlane-ca}
+        - name: token
+          projected:
+            sources:
+              - serviceAccountToken: {path: token, audience: hostlane, expirationSeconds: 3600}

@@ -1,0 +1,376 @@
+# Rendered from deploy/helm/hostlane by `make manifests`. docs/install.md says how to use it.
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  namespace: kube-system
+  name: hostlane-controller
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: controller
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: hostlane
+      app.kubernetes.io/component: controller
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  namespace: kube-system
+  name: hostlane-controller
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: controller
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+---
+# The router has no role: its token only proves to the controller which node it runs on.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  namespace: kube-system
+  name: hostlane-router
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: router
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+automountServiceAccountToken: false
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: hostlane-controller
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: controller
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [namespaces, nodes, pods, services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
+  # To learn which node a router speaks for.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: hostlane-controller
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: controller
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: hostlane-controller
+subjects:
+  - kind: ServiceAccount
+    name: hostlane-controller
+    namespace: kube-system
+---
+# The controller keeps its certificate authority in a Secret, and the public half in a ConfigMap.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  namespace: kube-system
+  name: hostlane-controller
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: controller
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  # RBAC cannot limit `create` by name.
+  - apiGroups: [""]
+    resources: [configmaps, secrets]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [hostlane-ca]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [hostlane-ca]
+    verbs: [get, update]
+  # The account owns both, so that they go when it does.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    resourceNames: [hostlane-controller]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  namespace: kube-system
+  name: hostlane-controller
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: controller
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: hostlane-controller
+subjects:
+  - kind: ServiceAccount
+    name: hostlane-controller
+    namespace: kube-system
+---
+apiVersion: v1
+kind: Service
+metadata:
+  namespace: kube-system
+  name: hostlane-controller
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: controller
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selector:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: controller
+  ports:
+    # Fixed, because a router reads it only when it starts. controller.port is the target.
+    - {name: grpc, port: 9640, targetPort: grpc}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  namespace: kube-system
+  name: hostlane-router
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: router
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: hostlane
+      app.kubernetes.io/component: router
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: 10%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: hostlane
+        app.kubernetes.io/component: router
+        app.kubernetes.io/instance: hostlane
+        app.kubernetes.io/version: "0.1.0"
+    spec:
+      serviceAccountName: hostlane-router
+      hostNetwork: true
+      priorityClassName: "system-node-critical"
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      hostPID: true
+      automountServiceAccountToken: false
+      # The controller's address comes from the environment, since DNS needs the pod network.
+      enableServiceLinks: true
+      terminationGracePeriodSeconds: 10
+      containers:
+        - name: router
+          command: [hostlane-router]
+          args:
+            - run
+            - --peer-port=9641
+            - --http-address=[::]:9642
+            - --vxlan-port=4789
+            - --masquerade=true
+            - --lane-ports=61000-64999
+            - --max-pod-sockets=16384
+            - --require-lsm=false
+            - --deny-action=drop
+            - "--nri-socket=/host/nri/nri.sock"
+          image: "hostlane:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          env:
+            - name: HOSTLANE_LOG
+              value: info
+            - name: POD_NAMESPACE
+              valueFrom:
+                fieldRef: {fieldPath: metadata.namespace}
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          ports:
+            - {name: peer, containerPort: 9641}
+            - {name: http, containerPort: 9642}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 1
+            failureThreshold: 120
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            requests:
+              cpu: 100m
+              memory: 64Mi
+          securityContext:
+            privileged: true
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/hostlane}
+            - {name: run, mountPath: /run/hostlane}
+            - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
+            - {name: cni-bin, mountPath: /host/cni/bin}
+            - {name: cni-conf, mountPath: /host/cni/net.d}
+            - {name: nri, mountPath: /host/nri}
+            - {name: ca, mountPath: /etc/hostlane/ca, readOnly: true}
+            - {name: token, mountPath: /etc/hostlane/token, readOnly: true}
+      volumes:
+        - name: cni-bin
+          hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}
+        - name: cni-conf
+          hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}
+        - name: netns
+          hostPath: {path: "/run/netns", type: DirectoryOrCreate}
+        - name: nri
+          hostPath: {path: "/var/run/nri", type: DirectoryOrCreate}
+        - name: run
+          hostPath: {path: "/run/hostlane", type: DirectoryOrCreate}
+        - name: state
+          hostPath: {path: "/var/lib/hostlane", type: DirectoryOrCreate}
+        # The controller creates this when it first starts.
+        - name: ca
+          configMap: {name: hostlane-ca}
+        - name: token
+          projected:
+            sources:
+              - serviceAccountToken: {path: token, audience: hostlane, expirationSeconds: 3600}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  namespace: kube-system
+  name: hostlane-controller
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: controller
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: hostlane
+      app.kubernetes.io/component: controller
+  # A replica holds its node's ports, so a small cluster has no room for an extra one.
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: hostlane
+        app.kubernetes.io/component: controller
+        app.kubernetes.io/instance: hostlane
+        app.kubernetes.io/version: "0.1.0"
+    spec:
+      serviceAccountName: hostlane-controller
+      hostNetwork: true
+      priorityClassName: "system-cluster-critical"
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - effect: NoSchedule
+          key: node.kubernetes.io/not-ready
+          operator: Exists
+        - effect: NoSchedule
+          key: node.kubernetes.io/network-unavailable
+          operator: Exists
+        - effect: NoSchedule
+          key: node.cloudprovider.kubernetes.io/uninitialized
+          operator: Exists
+        - effect: NoSchedule
+          key: node-role.kubernetes.io/control-plane
+          operator: Exists
+        - key: CriticalAddonsOnly
+          operator: Exists
+      terminationGracePeriodSeconds: 10
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  app.kubernetes.io/name: hostlane
+                  app.kubernetes.io/component: controller
+      containers:
+        - name: controller
+          command: [hostlane-controller]
+          args:
+            - run
+            - --port=9640
+            - --http-address=[::]:9643
+            - --default-mode=lane
+            - --router-service-account=hostlane-router
+          image: "hostlane:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          env:
+            - name: HOSTLANE_LOG
+              value: info
+            - name: POD_NAMESPACE
+              valueFrom:
+                fieldRef: {fieldPath: metadata.namespace}
+          ports:
+            - {name: grpc, containerPort: 9640}
+            - {name: http, containerPort: 9643}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 1
+            failureThreshold: 120
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            requests:
+              cpu: 50m
+              memory: 64Mi
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            runAsGroup: 65532
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+            seccompProfile: {type: RuntimeDefault}

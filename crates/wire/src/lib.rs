@@ -4,6 +4,7 @@
 
 #![cfg_attr(not(test), no_std)]
 
+pub mod grpc;
 pub mod hints;
 pub mod keeper;
 pub mod refusal;

@@ -1,0 +1,154 @@
+//! The plugin's answers. An error would fail the container, so a request that it cannot use changes nothing.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use hostlane_model::paths::SHIM_FILE;
+use hostlane_wire::POD_DIR;
+use prost::Message;
+
+use super::Injector;
+use super::api::{
+    Adjustment, ConfigureResponse, Container, ContainerState, CreateContainerRequest,
+    CreateContainerResponse, Event, Mount, StateChangeEvent, SynchronizeRequest, SynchronizeResponse,
+    Variable,
+};
+
+const PRELOAD: &str = "LD_PRELOAD";
+const EVENTS: [Event; 2] = [Event::CreateContainer, Event::PostStartContainer];
+
+#[derive(Default)]
+pub struct Answer {
+    /// Empty bytes are a valid reply to every method.
+    pub payload: Vec<u8>,
+    /// The runtime has listed its last container, and will now offer new ones.
+    pub synchronized: bool,
+}
+
+pub fn answer(injector: &dyn Injector, method: &str, payload: &[u8]) -> Answer {
+    try_answer(injector, method, payload).unwrap_or_else(|error| {
+        tracing::warn!(method, %error, "ignoring an NRI request that cannot be decoded");
+        Answer::default()
+    })
+}
+
+fn try_answer(injector: &dyn Injector, method: &str, payload: &[u8]) -> Result<Answer, prost::DecodeError> {
+    let mut answer = Answer::default();
+    match method {
+        "Configure" => {
+            let events = EVENTS.iter().map(|&event| 1 << (event as i32 - 1)).sum();
+            answer.payload = ConfigureResponse { events }.encode_to_vec();
+        }
+        "Synchronize" => {
+            let SynchronizeRequest { containers, more } = Message::decode(payload)?;
+            containers.iter().for_each(|container| report_existing(injector, container));
+            answer = Answer { payload: SynchronizeResponse { more }.encode_to_vec(), synchronized: !more };
+        }
+        "CreateContainer" => {
+            let container = CreateContainerRequest::decode(payload)?.container;
+            let adjustment = container.and_then(|container| create(injector, &container));
+            answer.payload = CreateContainerResponse { adjustment }.encode_to_vec();
+        }
+        "StateChange" => {
+            let change = StateChangeEvent::decode(payload)?;
+            if let (Event::PostStartContainer, Some(container)) = (change.event(), &change.container) {
+                report_started(injector, container);
+            }
+        }
+        _ => {}
+    }
+    Ok(answer)
+}
+
+fn report_existing(injector: &dyn Injector, container: &Container) {
+    if container.state() != ContainerState::Stopped {
+        let injected = container.mounts.iter().any(|mount| mount.destination == POD_DIR.as_bytes())
+            && preloads_shim(container);
+        injector.observed(&container.sandbox_id, &container.name, injected);
+        report_started(injector, container);
+    }
+}
+
+fn report_started(injector: &dyn Injector, container: &Container) {
+    if container.pid != 0 {
+        injector.started(&container.sandbox_id, container.pid);
+    }
+}
+
+fn create(injector: &dyn Injector, container: &Container) -> Option<Adjustment> {
+    let staged = injector.staged_dir(&container.sandbox_id);
+    let adjustment = staged.and_then(|(directory, _)| inject(container, &directory));
+    injector.observed(&container.sandbox_id, &container.name, adjustment.is_some());
+    adjustment
+}
+
+fn inject(container: &Container, directory: &Path) -> Option<Adjustment> {
+    // The runtime fails a container whose mount has no source, or collides with a volume.
+    let collides =
+        |mount: &Mount| Path::new(std::ffi::OsStr::from_bytes(&mount.destination)).starts_with(POD_DIR);
+    if container.mounts.iter().any(collides) || !directory.join(SHIM_FILE).is_file() {
+        return None;
+    }
+    let mount = Mount {
+        destination: POD_DIR.into(),
+        r#type: "bind".into(),
+        source: directory.as_os_str().as_bytes().into(),
+        options: ["bind", "ro", "nosuid", "nodev", "rprivate"].map(Vec::from).into(),
+    };
+    // The shim goes last: sanitizers insist on being first, and a library that redirects a connect
+    // should do so before the shim sees it.
+    let value = match preload(container) {
+        existing if preloads_shim(container) => existing.into(),
+        [] => shim_path().into_bytes(),
+        existing => [existing, b":", shim_path().as_bytes()].concat(),
+    };
+    let withdrawal = Variable { name: format!("-{PRELOAD}"), value: Vec::new() };
+    Some(Adjustment { mounts: vec![mount], env: vec![withdrawal, Variable { name: PRELOAD.into(), value }] })
+}
+
+fn shim_path() -> String {
+    format!("{POD_DIR}/{SHIM_FILE}")
+}
+
+fn preload(container: &Container) -> &[u8] {
+    let mut values =
+        container.env.iter().filter_map(|entry| entry.strip_prefix(PRELOAD.as_bytes())?.strip_prefix(b"="));
+    values.next_back().unwrap_or_default()
+}
+
+fn preloads_shim(container: &Container) -> bool {
+    preload(container).split(|byte| b": ".contains(byte)).any(|library| library == shim_path().as_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn staged() -> tempfile::TempDir {
+        let directory = tempfile::tempdir().unwrap();
+        std::fs::write(directory.path().join(SHIM_FILE), "").unwrap();
+        directory
+    }
+
+    fn preload_after_injection(env: &[&str]) -> String {
+        let container =
+            Container { env: env.iter().map(|&entry| entry.into()).collect(), ..Default::default() };
+        let variable = inject(&container, staged().path()).unwrap().env.pop().unwrap();
+        String::from_utf8(variable.value).unwrap()
+    }
+
+    #[test]
+    fn the_shim_follows_what_the_container_already_preloads() {
+        let shim = shim_path();
+        assert_eq!(preload_after_injection(&["LD_PRELOAD_X=a.so", "LD_PRELOAD="]), shim);
+        assert_eq!(preload_after_injection(&["LD_PRELOAD=a.so b.so"]), format!("a.so b.so:{shim}"));
+        assert_eq!(preload_after_injection(&[&format!("LD_PRELOAD={shim} a.so")]), format!("{shim} a.so"));
+    }
+
+    #[test]
+    fn a_mount_that_would_fail_the_container_is_not_made() {
+        let volume = Mount { destination: format!("{POD_DIR}/data").into(), ..Default::default() };
+        assert_eq!(inject(&Container { mounts: vec![volume], ..Default::default() }, staged().path()), None);
+        assert_eq!(inject(&Container::default(), &staged().path().join("gone")), None);
+    }
+}

@@ -1,0 +1,129 @@
+//! Calls to the router and the keeper. Each has a connection of its own, so threads and children share
+//! nothing, and a deadline, so a stalled node cannot hang the program.
+
+use core::ffi::{CStr, c_int};
+
+use hostlane_wire::grpc::{self, Progress};
+use hostlane_wire::keeper;
+use hostlane_wire::pod::{DialReply, DialRequest, ListenReply, ListenRequest};
+use prost::Message;
+
+use crate::address::Endpoint;
+use crate::sys::{Fd, Owned};
+use crate::time::{Backoff, Deadline};
+
+const PATIENCE: u64 = 250;
+/// The keeper may be handing over a connection, which would be lost if nobody waited for it.
+const CLAIM_PATIENCE: u64 = 5000;
+
+pub static HINTS: PodFile = PodFile::new(hostlane_wire::HINTS_FILE);
+static ROUTER: PodFile = PodFile::new(hostlane_wire::ROUTER_SOCKET);
+static KEEPER: PodFile = PodFile::new(hostlane_wire::KEEPER_SOCKET);
+
+static DIAL_FAILED: Backoff = Backoff::new();
+
+/// A file in the pod's staged directory, as a Unix socket address.
+pub struct PodFile([u8; 32]);
+
+impl PodFile {
+    const fn new(name: &str) -> Self {
+        let parts: [&[u8]; 4] =
+            [&(libc::AF_UNIX as u16).to_ne_bytes(), hostlane_wire::POD_DIR.as_bytes(), b"/", name.as_bytes()];
+        let mut bytes = [0; 32];
+        let (mut part, mut length) = (0, 0);
+        while part < parts.len() {
+            bytes.split_at_mut(length).1.split_at_mut(parts[part].len()).0.copy_from_slice(parts[part]);
+            length += parts[part].len();
+            part += 1;
+        }
+        Self(bytes)
+    }
+
+    pub fn path(&self) -> Option<&CStr> {
+        CStr::from_bytes_until_nul(&self.0[size_of::<libc::sa_family_t>()..]).ok()
+    }
+
+    fn connect(&self, kind: c_int) -> Option<Owned> {
+        let socket = Owned::socket(libc::AF_UNIX, kind | libc::SOCK_NONBLOCK).ok()?;
+        socket.connect(&self.0).ok().map(|()| socket)
+    }
+}
+
+/// Whether the destination is granted. `None` if the router is away.
+pub fn dial(destination: Endpoint) -> Option<bool> {
+    if DIAL_FAILED.is_active() {
+        return None;
+    }
+    let address = destination.address.to_bits();
+    let request = DialRequest {
+        address_high: (address >> 64) as u64,
+        address_low: address as u64,
+        port: destination.port.into(),
+    };
+    let reply = call_router::<DialReply>(grpc::DIAL, &request, None);
+    if reply.is_none() {
+        DIAL_FAILED.start();
+    }
+    reply.map(|(reply, _)| reply.granted)
+}
+
+pub enum Listened {
+    Companion(Owned),
+    Later,
+    Never,
+}
+
+pub fn listen(listener: Fd) -> Listened {
+    match call_router(grpc::LISTEN, &ListenRequest {}, Some(listener)) {
+        Some((ListenReply { opened: true, .. }, Some(companion))) => Listened::Companion(companion),
+        Some((ListenReply { opened: false, retry: false, .. }, _)) => Listened::Never,
+        _ => Listened::Later,
+    }
+}
+
+#[inline(never)] // Its buffers stay off the stack of calls that need no router.
+fn call_router<R: Message + Default>(
+    path: &str,
+    message: &impl Message,
+    attachment: Option<Fd>,
+) -> Option<(R, Option<Owned>)> {
+    let router = ROUTER.connect(libc::SOCK_STREAM)?;
+    router.send(grpc::Request::new(path, message)?.as_bytes(), attachment).ok()?;
+
+    let deadline = Deadline::after(PATIENCE);
+    let (mut reply, mut descriptor, mut buffer) = (grpc::Reply::default(), None, [0; 256]);
+    loop {
+        deadline.wait_for(*router)?;
+        let (length, attached) = router.receive(&mut buffer).ok().filter(|(length, _)| *length > 0)?;
+        descriptor = descriptor.or(attached);
+        match reply.feed(buffer.get(..length)?) {
+            Progress::Incomplete => {}
+            Progress::Complete(message) => return Some((R::decode(message).ok()?, descriptor)),
+            Progress::Failed => return None,
+        }
+    }
+}
+
+pub enum Answer {
+    Yes(Option<Owned>),
+    No,
+}
+
+/// `None` if the keeper is away.
+pub fn ask_keeper(request: keeper::Request) -> Option<Answer> {
+    let keeper = KEEPER.connect(libc::SOCK_SEQPACKET)?;
+    let mut patience = PATIENCE;
+    if let keeper::Request::Claim { .. } = request {
+        // With no number free for it, the kernel would drop the connection in the answer.
+        keeper.duplicate_from(libc::STDERR_FILENO + 1).ok()?;
+        patience = CLAIM_PATIENCE;
+    }
+    keeper.send(&request.encode(), None).ok()?;
+    Deadline::after(patience).wait_for(*keeper)?;
+    let mut answer = [keeper::NO];
+    match keeper.receive(&mut answer).ok()? {
+        (0, _) => None,
+        (_, descriptor) if answer == [keeper::YES] => Some(Answer::Yes(descriptor)),
+        _ => Some(Answer::No),
+    }
+}

@@ -1,5 +1,10 @@
 //! The gRPC API between hostlane's processes.
 
+pub mod address;
+pub mod controller;
+pub mod http;
+pub mod tls;
+
 pub mod node {
     tonic::include_proto!("hostlane.v1.node");
 }

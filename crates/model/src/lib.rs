@@ -1,6 +1,7 @@
 //! Addresses, policy and Services, with no I/O.
 
 pub mod address;
+pub mod budget;
 pub mod paths;
 pub mod policy;
 pub mod reason;

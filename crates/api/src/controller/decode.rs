@@ -1,0 +1,169 @@
+//! From chunks back to whole updates. What a later version adds is skipped, and allows nothing.
+
+use std::net::SocketAddr;
+
+use hostlane_model::address::NodeIp;
+use hostlane_model::policy::{self, GroupId, Member, NamedPorts};
+use hostlane_model::reason::Reason;
+use hostlane_model::settings::{Intercept, Limits, Settings};
+use hostlane_model::{service, view};
+use ipnet::IpNet;
+use prost::Message;
+
+use super::change::Kind;
+use super::*;
+use crate::address::{self, Malformed};
+
+/// Gathers the chunks of one stream.
+#[derive(Debug, Default)]
+pub struct Assembler {
+    changes: Vec<view::Change>,
+}
+
+impl Assembler {
+    /// Returns the update that this chunk completes, if it does.
+    pub fn push(&mut self, chunk: Chunk) -> Result<Option<(view::Update, End)>, Malformed> {
+        for part in chunk.parts {
+            let part = Changes::decode(part).map_err(|_| Malformed("part"))?;
+            for kind in part.changes.into_iter().filter_map(|change| change.kind) {
+                self.changes.push(change(kind)?);
+            }
+        }
+        Ok(chunk.end.map(|end| {
+            let changes = std::mem::take(&mut self.changes);
+            (view::Update { generation: end.generation, snapshot: end.snapshot, changes }, end)
+        }))
+    }
+}
+
+fn change(kind: Kind) -> Result<view::Change, Malformed> {
+    let member = |member| endpoint(member).map(|at| Member { address: at.ip(), port: at.port() });
+    Ok(match kind {
+        Kind::Node(change) => view::Change::Node(change.name, change.value.map(node).transpose()?),
+        Kind::Pod(change) => view::Change::Pod(change.uid, change.value.map(pod).transpose()?),
+        Kind::Policy(change) => {
+            view::Change::Policy(change.name.into(), change.value.map(policy).transpose()?)
+        }
+        Kind::Members(change) => view::Change::Members {
+            group: GroupId(change.group),
+            added: each(change.added, member)?,
+            removed: each(change.removed, member)?,
+        },
+        Kind::GroupRemoved(group) => view::Change::GroupRemoved(GroupId(group)),
+        Kind::Service(change) => view::Change::Service(
+            endpoint(change.address.unwrap_or_default())?,
+            change.value.map(service_port).transpose()?,
+        ),
+    })
+}
+
+fn each<T, U>(items: Vec<T>, decode: impl Fn(T) -> Result<U, Malformed>) -> Result<Vec<U>, Malformed> {
+    items.into_iter().map(decode).collect()
+}
+
+fn port_number(port: u32) -> Result<u16, Malformed> {
+    port.try_into().map_err(|_| Malformed("port"))
+}
+
+fn endpoint(endpoint: Endpoint) -> Result<SocketAddr, Malformed> {
+    Ok(SocketAddr::new(address::decode(&endpoint.address)?, port_number(endpoint.port)?))
+}
+
+impl End {
+    pub fn replica_addresses(self) -> Result<Vec<SocketAddr>, Malformed> {
+        each(self.replicas, endpoint)
+    }
+}
+
+fn prefix(prefix: Prefix) -> Result<IpNet, Malformed> {
+    let address = address::decode(&prefix.address)?;
+    let length = u8::try_from(prefix.length).ok();
+    length.and_then(|length| IpNet::new(address, length).ok()).ok_or(Malformed("prefix"))
+}
+
+fn protocol(protocol: Protocol) -> Option<policy::Protocol> {
+    match protocol {
+        Protocol::Unspecified => None,
+        Protocol::Tcp => Some(policy::Protocol::Tcp),
+        Protocol::Udp => Some(policy::Protocol::Udp),
+        Protocol::Sctp => Some(policy::Protocol::Sctp),
+    }
+}
+
+fn node(node: Node) -> Result<view::Node, Malformed> {
+    let node_ip = |bytes: Vec<u8>| address::decode(&bytes).map(NodeIp);
+    Ok(view::Node {
+        addresses: each(node.addresses, node_ip)?,
+        other_addresses: each(node.other_addresses, node_ip)?,
+        pod_cidrs: each(node.pod_cidrs, prefix)?,
+    })
+}
+
+fn pod(pod: Pod) -> Result<view::LocalPod, Malformed> {
+    let mut ports = NamedPorts::new();
+    for port in pod.ports {
+        if let Some(protocol) = protocol(port.protocol()) {
+            ports.entry(port.name).or_default().push((protocol, port_number(port.port)?));
+        }
+    }
+    let limits = Limits {
+        egress_bandwidth: pod.egress_bandwidth,
+        ingress_bandwidth: pod.ingress_bandwidth,
+        connection_bandwidth: pod.connection_bandwidth,
+        dscp: pod.dscp.map(u8::try_from).transpose().map_err(|_| Malformed("DSCP"))?,
+        max_connections: pod.max_connections,
+    };
+    let intercept = if pod.seccomp { Intercept::Seccomp } else { Intercept::Preload };
+    Ok(view::LocalPod {
+        namespace: pod.namespace,
+        name: pod.name,
+        policies: pod.policies.into_iter().map(Into::into).collect(),
+        ports,
+        settings: Settings { intercept, limits },
+        held_back: pod.held_back.map(Reason::from),
+    })
+}
+
+fn policy(policy: Policy) -> Result<policy::Policy, Malformed> {
+    let rule = |rule: Rule| {
+        Ok(policy::Rule {
+            peers: each(rule.peers.into_iter().filter_map(|peer| peer.kind).collect(), peer)?,
+            ports: each(rule.ports, port)?.into_iter().flatten().collect(),
+        })
+    };
+    let rules = |rules: Option<Rules>| rules.map(|rules| each(rules.rules, rule)).transpose();
+    Ok(policy::Policy { ingress: rules(policy.ingress)?, egress: rules(policy.egress)? })
+}
+
+fn peer(kind: peer::Kind) -> Result<policy::Peer, Malformed> {
+    Ok(match kind {
+        peer::Kind::Any(_) => policy::Peer::Any,
+        peer::Kind::Group(group) => policy::Peer::Pods(GroupId(group)),
+        peer::Kind::Block(block) => policy::Peer::Block {
+            cidr: prefix(block.cidr.unwrap_or_default())?,
+            except: each(block.except, prefix)?,
+        },
+    })
+}
+
+fn port(port: Port) -> Result<Option<policy::Port>, Malformed> {
+    Ok(match (protocol(port.protocol()), port.kind) {
+        (_, Some(port::Kind::Any(_))) => Some(policy::Port::Any),
+        (Some(protocol), Some(port::Kind::Range(range))) => {
+            Some(policy::Port::Range(protocol, port_number(range.first)?..=port_number(range.last)?))
+        }
+        (Some(protocol), Some(port::Kind::Name(name))) => Some(policy::Port::Named(protocol, name)),
+        (Some(protocol), Some(port::Kind::ResolvedByGroup(group))) => {
+            Some(policy::Port::Resolved(protocol, GroupId(group)))
+        }
+        (None, _) | (_, None) => None,
+    })
+}
+
+fn service_port(port: ServicePort) -> Result<service::ServicePort, Malformed> {
+    let backends = match port.held_back {
+        Some(label) => Err(Reason::from(label)),
+        None => Ok(each(port.backends, endpoint)?),
+    };
+    Ok(service::ServicePort { name: port.name, backends })
+}

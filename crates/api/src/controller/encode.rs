@@ -1,0 +1,196 @@
+//! From the model's changes to chunks of bounded size.
+
+use std::net::SocketAddr;
+
+use hostlane_model::policy::{self, Member};
+use hostlane_model::settings::Intercept;
+use hostlane_model::{service, view};
+use ipnet::IpNet;
+use prost::Message;
+
+use super::change::Kind;
+use super::*;
+use crate::address;
+
+/// An encoded [`Changes`]. Clones share their bytes.
+pub type Part = prost::bytes::Bytes;
+
+/// A part ends with the change that takes it past this size, and a chunk with such a part.
+const TARGET_BYTES: usize = 64 << 10;
+const MEMBERS_PER_CHANGE: usize = 2048;
+
+pub fn parts<'a>(changes: impl IntoIterator<Item = &'a view::Change>) -> Vec<Part> {
+    let mut parts = Vec::new();
+    let mut part = Vec::new();
+    for kind in changes.into_iter().flat_map(kinds) {
+        // Concatenated messages decode as one, with their repeated fields joined.
+        part.extend(Changes { changes: vec![Change { kind: Some(kind) }] }.encode_to_vec());
+        if part.len() >= TARGET_BYTES {
+            parts.push(std::mem::take(&mut part).into());
+        }
+    }
+    parts.extend((!part.is_empty()).then(|| part.into()));
+    parts
+}
+
+pub fn chunks(parts: Vec<Part>, end: End) -> Vec<Chunk> {
+    let mut chunks = Vec::new();
+    let (mut chunk, mut size) = (Chunk::default(), 0);
+    for part in parts {
+        if size >= TARGET_BYTES {
+            chunks.push(std::mem::take(&mut chunk));
+            size = 0;
+        }
+        size += part.len();
+        chunk.parts.push(part);
+    }
+    chunks.push(Chunk { end: Some(end), ..chunk });
+    chunks
+}
+
+fn kinds(change: &view::Change) -> Vec<Kind> {
+    let kind = match change {
+        view::Change::Node(name, node) => {
+            Kind::Node(NodeChange { name: name.clone(), value: node.as_ref().map(Into::into) })
+        }
+        view::Change::Pod(uid, pod) => {
+            Kind::Pod(PodChange { uid: uid.clone(), value: pod.as_ref().map(Into::into) })
+        }
+        view::Change::Policy(name, policy) => {
+            Kind::Policy(PolicyChange { name: name.to_string(), value: policy.as_ref().map(Into::into) })
+        }
+        view::Change::Members { group, added, removed } => return members(group.0, added, removed),
+        view::Change::GroupRemoved(group) => Kind::GroupRemoved(group.0),
+        view::Change::Service(address, port) => Kind::Service(ServiceChange {
+            address: Some((*address).into()),
+            value: port.as_ref().map(Into::into),
+        }),
+    };
+    vec![kind]
+}
+
+fn members(group: u64, added: &[Member], removed: &[Member]) -> Vec<Kind> {
+    let change = |added: &[Member], removed: &[Member]| {
+        let endpoint = |member: &Member| SocketAddr::new(member.address, member.port).into();
+        Kind::Members(MembersChange {
+            group,
+            added: added.iter().map(endpoint).collect(),
+            removed: removed.iter().map(endpoint).collect(),
+        })
+    };
+    if added.len() + removed.len() <= MEMBERS_PER_CHANGE {
+        return vec![change(added, removed)];
+    }
+    let removals = removed.chunks(MEMBERS_PER_CHANGE).map(|removed| change(&[], removed));
+    removals.chain(added.chunks(MEMBERS_PER_CHANGE).map(|added| change(added, &[]))).collect()
+}
+
+impl From<SocketAddr> for Endpoint {
+    fn from(endpoint: SocketAddr) -> Self {
+        Self { address: address::encode(endpoint.ip()), port: endpoint.port().into() }
+    }
+}
+
+impl From<&IpNet> for Prefix {
+    fn from(prefix: &IpNet) -> Self {
+        Self { address: address::encode(prefix.addr()), length: prefix.prefix_len().into() }
+    }
+}
+
+impl From<&view::Node> for Node {
+    fn from(node: &view::Node) -> Self {
+        Self {
+            addresses: node.addresses.iter().map(|own| address::encode(own.0)).collect(),
+            other_addresses: node.other_addresses.iter().map(|own| address::encode(own.0)).collect(),
+            pod_cidrs: node.pod_cidrs.iter().map(Into::into).collect(),
+        }
+    }
+}
+
+impl From<&view::LocalPod> for Pod {
+    fn from(pod: &view::LocalPod) -> Self {
+        let ports = pod.ports.iter().flat_map(|(name, ports)| {
+            ports.iter().map(|&(protocol, port)| NamedPort {
+                name: name.clone(),
+                protocol: Protocol::from(protocol).into(),
+                port: port.into(),
+            })
+        });
+        let limits = pod.settings.limits;
+        Self {
+            namespace: pod.namespace.clone(),
+            name: pod.name.clone(),
+            policies: pod.policies.iter().map(ToString::to_string).collect(),
+            ports: ports.collect(),
+            held_back: pod.held_back.map(|reason| reason.label().into()),
+            seccomp: pod.settings.intercept == Intercept::Seccomp,
+            egress_bandwidth: limits.egress_bandwidth,
+            ingress_bandwidth: limits.ingress_bandwidth,
+            connection_bandwidth: limits.connection_bandwidth,
+            dscp: limits.dscp.map(Into::into),
+            max_connections: limits.max_connections,
+        }
+    }
+}
+
+impl From<policy::Protocol> for Protocol {
+    fn from(protocol: policy::Protocol) -> Self {
+        match protocol {
+            policy::Protocol::Tcp => Self::Tcp,
+            policy::Protocol::Udp => Self::Udp,
+            policy::Protocol::Sctp => Self::Sctp,
+        }
+    }
+}
+
+impl From<&policy::Policy> for Policy {
+    fn from(policy: &policy::Policy) -> Self {
+        let rule = |rule: &policy::Rule| Rule {
+            peers: rule.peers.iter().map(Into::into).collect(),
+            ports: rule.ports.iter().map(Into::into).collect(),
+        };
+        let rules = |rules: &[policy::Rule]| Rules { rules: rules.iter().map(rule).collect() };
+        Self { ingress: policy.ingress.as_deref().map(rules), egress: policy.egress.as_deref().map(rules) }
+    }
+}
+
+impl From<&policy::Peer> for Peer {
+    fn from(peer: &policy::Peer) -> Self {
+        let kind = match peer {
+            policy::Peer::Any => peer::Kind::Any(Any {}),
+            policy::Peer::Pods(group) => peer::Kind::Group(group.0),
+            policy::Peer::Block { cidr, except } => peer::Kind::Block(Block {
+                cidr: Some(cidr.into()),
+                except: except.iter().map(Into::into).collect(),
+            }),
+        };
+        Self { kind: Some(kind) }
+    }
+}
+
+impl From<&policy::Port> for Port {
+    fn from(port: &policy::Port) -> Self {
+        let (protocol, kind) = match port {
+            policy::Port::Any => (Protocol::Unspecified, port::Kind::Any(Any {})),
+            policy::Port::Range(protocol, ports) => {
+                let range = PortRange { first: (*ports.start()).into(), last: (*ports.end()).into() };
+                ((*protocol).into(), port::Kind::Range(range))
+            }
+            policy::Port::Named(protocol, name) => ((*protocol).into(), port::Kind::Name(name.clone())),
+            policy::Port::Resolved(protocol, group) => {
+                ((*protocol).into(), port::Kind::ResolvedByGroup(group.0))
+            }
+        };
+        Self { protocol: protocol.into(), kind: Some(kind) }
+    }
+}
+
+impl From<&service::ServicePort> for ServicePort {
+    fn from(port: &service::ServicePort) -> Self {
+        Self {
+            name: port.name.clone(),
+            backends: port.backends.iter().flatten().map(|&backend| backend.into()).collect(),
+            held_back: port.backends.as_ref().err().map(|reason| reason.label().into()),
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Who is who: the controller's authority signs one certificate per node, and one for the controller.
+
+use std::fmt;
+use std::time::{Duration, SystemTime};
+
+use tonic::transport::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
+use tonic::{Request, Status};
+use x509_parser::extensions::GeneralName;
+use x509_parser::prelude::{Pem, X509Certificate, parse_x509_certificate};
+
+/// The name in the controller's certificate. No node's name can equal it.
+pub const CONTROLLER_NAME: &str = "controller.hostlane";
+/// The audience of the tokens with which routers enrol.
+pub const TOKEN_AUDIENCE: &str = "hostlane";
+
+const NODE_SUFFIX: &str = ".node.hostlane";
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The name in a node's certificate.
+pub fn certified_name(node_name: &str) -> String {
+    format!("{node_name}{NODE_SUFFIX}")
+}
+
+/// A certificate, its key, and the authority that everyone trusts, all in PEM.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Credentials {
+    pub authority: String,
+    pub certificate: String,
+    pub key: String,
+}
+
+impl Credentials {
+    /// For a server that only nodes may call.
+    pub fn server_config(&self) -> ServerTlsConfig {
+        ServerTlsConfig::new()
+            .identity(self.identity())
+            .client_ca_root(Certificate::from_pem(&self.authority))
+            .timeout(HANDSHAKE_TIMEOUT)
+    }
+
+    /// For calling the router of `node_name`, and no other.
+    pub fn client_config(&self, node_name: &str) -> ClientTlsConfig {
+        trusting(&self.authority, certified_name(node_name)).identity(self.identity())
+    }
+
+    /// For calling the controller.
+    pub fn controller_config(&self) -> ClientTlsConfig {
+        enrolment_config(&self.authority).identity(self.identity())
+    }
+
+    /// The node that the certificate names, and when it expires.
+    pub fn subject(&self) -> Option<(String, SystemTime)> {
+        let pem = Pem::iter_from_buffer(self.certificate.as_bytes()).next()?.ok()?;
+        let certificate = pem.parse_x509().ok()?;
+        let expiry = u64::try_from(certificate.validity().not_after.timestamp()).ok()?;
+        Some((node_in(&certificate)?, SystemTime::UNIX_EPOCH + Duration::from_secs(expiry)))
+    }
+
+    fn identity(&self) -> Identity {
+        Identity::from_pem(&self.certificate, &self.key)
+    }
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Credentials").field("subject", &self.subject()).finish_non_exhaustive()
+    }
+}
+
+/// For calling the controller before the caller has a certificate.
+pub fn enrolment_config(authority: &str) -> ClientTlsConfig {
+    trusting(authority, CONTROLLER_NAME.into())
+}
+
+/// The node that the caller's certificate names. The handshake has already verified it.
+pub fn caller_node<T>(request: &Request<T>) -> Result<String, Status> {
+    request
+        .peer_certs()
+        .and_then(|chain| node_in(&parse_x509_certificate(chain.first()?).ok()?.1))
+        .ok_or_else(|| Status::unauthenticated("this call needs a node's certificate"))
+}
+
+fn trusting(authority: &str, name: String) -> ClientTlsConfig {
+    ClientTlsConfig::new()
+        .ca_certificate(Certificate::from_pem(authority))
+        .domain_name(name)
+        .timeout(HANDSHAKE_TIMEOUT)
+}
+
+fn node_in(certificate: &X509Certificate<'_>) -> Option<String> {
+    match certificate.subject_alternative_name().ok()??.value.general_names.as_slice() {
+        [GeneralName::DNSName(name)] => name.strip_suffix(NODE_SUFFIX).map(str::to_owned),
+        _ => None,
+    }
+}

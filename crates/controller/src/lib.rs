@@ -1,1 +1,16 @@
 //! Watches the cluster and streams each router what its node needs.
+//!
+//! [`watches`] feed Kubernetes [`objects`] to the [`cluster`], which knows neither kube nor tonic. The
+//! [`hub`] encodes what changed, and the [`server`] streams it to routers that the [`authority`] certified.
+
+pub mod annotations;
+pub mod authority;
+pub mod cluster;
+pub mod events;
+pub mod hub;
+pub mod metrics;
+pub mod objects;
+pub mod quantity;
+pub mod release;
+pub mod server;
+pub mod watches;

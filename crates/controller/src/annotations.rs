@@ -1,0 +1,183 @@
+//! What the annotations of one pod or namespace say, and how the two combine.
+
+use std::collections::BTreeMap;
+
+use clap::ValueEnum;
+use hostlane_model::reason::Reason;
+use hostlane_model::settings::{Intercept, Limits, Settings};
+
+use crate::quantity;
+
+const PREFIX: &str = "hostlane.io/";
+const MODE: &str = "hostlane.io/mode";
+const INTERCEPT: &str = "hostlane.io/intercept";
+const EGRESS_BANDWIDTH: &str = "kubernetes.io/egress-bandwidth";
+const INGRESS_BANDWIDTH: &str = "kubernetes.io/ingress-bandwidth";
+const CONNECTION_BANDWIDTH: &str = "hostlane.io/connection-bandwidth";
+const DSCP: &str = "hostlane.io/dscp";
+const MAX_CONNECTIONS: &str = "hostlane.io/max-connections";
+const OWN_KEYS: [&str; 5] = [MODE, INTERCEPT, CONNECTION_BANDWIDTH, DSCP, MAX_CONNECTIONS];
+
+/// Lower effort, CS1 and the default: none goes ahead of unmarked traffic.
+const MODEST_DSCP: [u8; 3] = [1, 8, 0];
+const QUOTED_CHARACTERS: usize = 64;
+const MAX_COMPLAINTS: usize = 10;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum Mode {
+    #[default]
+    Lane,
+    Overlay,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Value<T> {
+    #[default]
+    Absent,
+    Good(T),
+    Bad,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Annotations {
+    mode: Value<Mode>,
+    intercept: Value<Intercept>,
+    egress_bandwidth: Value<u64>,
+    ingress_bandwidth: Value<u64>,
+    connection_bandwidth: Value<u64>,
+    dscp: Value<u8>,
+    max_connections: Value<u32>,
+    /// What is wrong, each worded for a Warning Event.
+    pub complaints: Vec<String>,
+}
+
+impl Annotations {
+    pub fn parse(all: &BTreeMap<String, String>, may_raise_priority: bool) -> Self {
+        const OVERLAY: &str = "Pods stay on the overlay";
+        const KEPT: &str = "The last good setting stays";
+        let mut reader = Reader { all, complaints: Vec::new() };
+        let mut annotations = Self {
+            mode: reader.read(MODE, OVERLAY, mode),
+            intercept: reader.read(INTERCEPT, OVERLAY, intercept),
+            egress_bandwidth: reader.read(EGRESS_BANDWIDTH, KEPT, bandwidth),
+            ingress_bandwidth: reader.read(INGRESS_BANDWIDTH, KEPT, bandwidth),
+            connection_bandwidth: reader.read(CONNECTION_BANDWIDTH, KEPT, bandwidth),
+            dscp: reader.read(DSCP, KEPT, |text| dscp(text, may_raise_priority)),
+            max_connections: reader.read(MAX_CONNECTIONS, KEPT, connections),
+            complaints: reader.complaints,
+        };
+        let unknown = all.keys().filter(|key| key.starts_with(PREFIX) && !OWN_KEYS.contains(&key.as_str()));
+        let complain = |key: &String| {
+            format!("{} is ignored: the known annotations are {}.", quote(key), OWN_KEYS.join(", "))
+        };
+        annotations.complaints.extend(unknown.map(complain).take(MAX_COMPLAINTS));
+        annotations
+    }
+
+    /// Replaces each bad limit with what the same object said before.
+    pub fn keep_good_limits(&mut self, earlier: &Self) {
+        self.egress_bandwidth.recover(earlier.egress_bandwidth);
+        self.ingress_bandwidth.recover(earlier.ingress_bandwidth);
+        self.connection_bandwidth.recover(earlier.connection_bandwidth);
+        self.dscp.recover(earlier.dscp);
+        self.max_connections.recover(earlier.max_connections);
+    }
+
+    /// A pod's settings, and why they keep it on the overlay: pod over namespace over default.
+    pub fn over(&self, namespace: &Self, default_mode: Mode) -> (Settings, Option<Reason>) {
+        let mode = self.mode.or(namespace.mode).or(Value::Good(default_mode));
+        let intercept = self.intercept.or(namespace.intercept);
+        let held_back = match (mode, intercept) {
+            (Value::Good(Mode::Overlay), _) => Some(Reason::OptedOut),
+            (Value::Bad, _) | (_, Value::Bad) => Some(Reason::InvalidAnnotation),
+            _ => None,
+        };
+        let limits = Limits {
+            egress_bandwidth: self.egress_bandwidth.good().or(namespace.egress_bandwidth.good()),
+            ingress_bandwidth: self.ingress_bandwidth.good().or(namespace.ingress_bandwidth.good()),
+            connection_bandwidth: self.connection_bandwidth.good().or(namespace.connection_bandwidth.good()),
+            dscp: self.dscp.good().or(namespace.dscp.good()),
+            max_connections: self.max_connections.good().or(namespace.max_connections.good()),
+        };
+        (Settings { intercept: intercept.good().unwrap_or_default(), limits }, held_back)
+    }
+}
+
+impl<T> Value<T> {
+    fn or(self, fallback: Self) -> Self {
+        if matches!(self, Self::Absent) { fallback } else { self }
+    }
+
+    fn good(self) -> Option<T> {
+        if let Self::Good(value) = self { Some(value) } else { None }
+    }
+
+    fn recover(&mut self, earlier: Self) {
+        if matches!((&*self, &earlier), (Self::Bad, Self::Good(_))) {
+            *self = earlier;
+        }
+    }
+}
+
+struct Reader<'a> {
+    all: &'a BTreeMap<String, String>,
+    complaints: Vec<String>,
+}
+
+type Parsed<T> = Result<T, &'static str>;
+
+impl Reader<'_> {
+    fn read<T>(&mut self, key: &str, consequence: &str, parse: impl Fn(&str) -> Parsed<T>) -> Value<T> {
+        let Some(text) = self.all.get(key) else { return Value::Absent };
+        parse(text.trim()).map(Value::Good).unwrap_or_else(|expected| {
+            self.complaints.push(format!("{key} is {}: {expected}. {consequence}.", quote(text)));
+            Value::Bad
+        })
+    }
+}
+
+fn quote(text: &str) -> String {
+    format!("{:?}", text.chars().take(QUOTED_CHARACTERS).collect::<String>())
+}
+
+fn mode(text: &str) -> Parsed<Mode> {
+    Mode::from_str(text, true).map_err(|_| "the valid values are lane and overlay")
+}
+
+fn intercept(text: &str) -> Parsed<Intercept> {
+    match text.to_ascii_lowercase().as_str() {
+        "preload" => Ok(Intercept::Preload),
+        "seccomp" => Ok(Intercept::Seccomp),
+        _ => Err("the valid values are preload and seccomp"),
+    }
+}
+
+/// The bounds are those of the kubelet. Case matters here: `m` is a thousandth.
+fn bandwidth(text: &str) -> Parsed<u64> {
+    quantity::parse(text)
+        .filter(|bits| (1_000..=1_000_000_000_000_000).contains(bits))
+        .ok_or("expected bits per second as a quantity from 1k to 1P, such as 100M")
+}
+
+fn connections(text: &str) -> Parsed<u32> {
+    text.parse().ok().filter(|&count| count <= 1_000_000).ok_or("expected a whole number from 0 to 1000000")
+}
+
+fn dscp(text: &str, may_raise_priority: bool) -> Parsed<u8> {
+    let value = match text.to_ascii_uppercase().as_bytes() {
+        b"EF" => Some(46),
+        b"LE" => Some(1),
+        &[b'C', b'S', class @ b'0'..=b'7'] => Some((class - b'0') << 3),
+        &[b'A', b'F', class @ b'1'..=b'4', drop @ b'1'..=b'3'] => {
+            Some((class - b'0') << 3 | (drop - b'0') << 1)
+        }
+        _ => text.parse().ok().filter(|&value| value < 64),
+    };
+    match value {
+        None => Err("expected a number from 0 to 63, or a class such as EF, AF21, CS1 or LE"),
+        Some(value) if may_raise_priority || MODEST_DSCP.contains(&value) => Ok(value),
+        Some(_) => {
+            Err("the operator has not allowed this namespace to raise its priority above 0, LE and CS1")
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Kubernetes' objects, reduced to what the cluster reads. Two that compare equal change nothing.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use hostlane_model::address::Family;
+use hostlane_model::policy::{self, NamedPorts};
+use hostlane_model::reason::Reason;
+use hostlane_model::view;
+
+use super::selector::{Labels, Selection, Selector};
+use crate::annotations::Annotations;
+
+/// The namespace is empty for nodes and namespaces.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Key {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl std::fmt::Display for Key {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "{}/{}", self.namespace, self.name)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Node {
+    pub network: view::Node,
+    pub zone: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Namespace {
+    pub uid: String,
+    pub labels: Labels,
+    pub annotations: Annotations,
+}
+
+/// A pod that is scheduled, has not finished, and has a network of its own.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pod {
+    pub uid: String,
+    pub mirrored: Option<Mirrored>,
+    pub node: String,
+    pub labels: Labels,
+    pub annotations: Annotations,
+    pub ports: NamedPorts,
+    pub status_addresses: Vec<IpAddr>,
+    /// Why its spec keeps it on the overlay.
+    pub held_back: Option<Reason>,
+}
+
+/// The static pod that a mirror pod claims to stand for. Whoever may create a pod can claim so.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mirrored {
+    pub uid: String,
+    pub claimed_at: i64,
+}
+
+impl Pod {
+    pub fn runtime_uid(&self) -> &str {
+        self.mirrored.as_ref().map_or(&self.uid, |mirrored| &mirrored.uid)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Policy {
+    pub subjects: Selector,
+    pub ingress: Option<Vec<Rule>>,
+    pub egress: Option<Vec<Rule>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rule {
+    pub peers: Vec<Term<policy::Peer>>,
+    pub ports: Vec<Term<policy::Port>>,
+}
+
+/// A peer or a port: either final, or waiting for its group's ID.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Term<T> {
+    Literal(T),
+    Group(Selection),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Service {
+    pub cluster_ips: Vec<IpAddr>,
+    /// TCP ports, by name.
+    pub ports: BTreeMap<String, u16>,
+    /// `internalTrafficPolicy: Local`.
+    pub node_local: bool,
+    pub held_back: Option<Reason>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EndpointSlice {
+    pub service: String,
+    pub family: Family,
+    /// TCP ports, by name.
+    pub ports: BTreeMap<String, u16>,
+    pub endpoints: Vec<Endpoint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    pub address: IpAddr,
+    pub ready: bool,
+    /// Terminating, but still serving.
+    pub draining: bool,
+    pub node: Option<String>,
+    pub for_nodes: Vec<String>,
+    pub for_zones: Vec<String>,
+}

@@ -1,0 +1,113 @@
+//! The incremental core: objects go in, and each router's changes come out. No kube, no tonic, no I/O.
+//!
+//! Each `set_*` call costs in proportion to what it touches. [`Cluster::commit`] then yields the net
+//! effect, so that routers see any number of calls as one step.
+
+mod groups;
+pub mod input;
+mod pods;
+mod policies;
+pub mod selector;
+mod services;
+mod subscriptions;
+
+use std::collections::HashMap;
+
+use hostlane_model::view::PolicyName;
+use input::{Key, Node};
+pub use pods::Report;
+pub use subscriptions::{Commit, Delivery, Topic};
+
+use crate::annotations::Mode;
+
+#[derive(Debug, Default)]
+pub struct Cluster {
+    default_mode: Mode,
+    nodes: HashMap<String, Node>,
+    pods: pods::Pods,
+    groups: groups::Groups,
+    policies: HashMap<PolicyName, policies::Compiled>,
+    services: services::Services,
+    subscriptions: subscriptions::Subscriptions,
+    complaints: Vec<Complaint>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    Node,
+    Namespace,
+    Pod,
+    NetworkPolicy,
+    Service,
+    EndpointSlice,
+}
+
+impl Kind {
+    pub const ALL: [Self; 6] =
+        [Self::Node, Self::Namespace, Self::Pod, Self::NetworkPolicy, Self::Service, Self::EndpointSlice];
+}
+
+/// What an Event is about.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Subject {
+    Pod { key: Key, uid: String },
+    Namespace { name: String, uid: String },
+}
+
+/// A bad annotation, reported once.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Complaint {
+    pub subject: Subject,
+    pub message: String,
+}
+
+impl Cluster {
+    pub fn new(default_mode: Mode) -> Self {
+        Self { default_mode, ..Self::default() }
+    }
+
+    pub fn set_node(&mut self, Key { name, .. }: Key, node: Option<Node>) {
+        let earlier = self.nodes.remove(&name);
+        if earlier.as_ref().map(|node| &node.zone) != node.as_ref().map(|node| &node.zone) {
+            self.subscriptions.touch_zone(&name);
+        }
+        let rewired = earlier.as_ref().map(|node| &node.network) != node.as_ref().map(|node| &node.network);
+        self.nodes.extend(node.map(|node| (name.clone(), node)));
+        if rewired {
+            self.readdress_node(&name);
+            self.subscriptions.changed_nodes.insert(name);
+        }
+    }
+
+    pub fn has_node(&self, name: &str) -> bool {
+        self.nodes.contains_key(name)
+    }
+
+    /// The objects of one kind that the cluster holds.
+    pub fn keys(&self, kind: Kind) -> Vec<Key> {
+        let unscoped = |name: &String| Key { namespace: String::new(), name: name.clone() };
+        match kind {
+            Kind::Node => self.nodes.keys().map(unscoped).collect(),
+            Kind::Namespace => self.pods.namespaces.keys().map(unscoped).collect(),
+            Kind::Pod => self.pods.keys().cloned().collect(),
+            Kind::NetworkPolicy => self.policies.values().map(|policy| policy.key.clone()).collect(),
+            Kind::Service => self.services.services.keys().cloned().collect(),
+            Kind::EndpointSlice => self.services.slices.keys().cloned().collect(),
+        }
+    }
+
+    /// How many of each thing the cluster holds.
+    pub fn census(&self) -> [(&'static str, usize); 5] {
+        [
+            ("node", self.nodes.len()),
+            ("pod", self.pods.keys().len()),
+            ("policy", self.policies.len()),
+            ("group", self.groups.len()),
+            ("service-port", self.services.frontends.len()),
+        ]
+    }
+
+    pub fn take_complaints(&mut self) -> Vec<Complaint> {
+        std::mem::take(&mut self.complaints)
+    }
+}

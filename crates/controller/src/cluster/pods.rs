@@ -1,0 +1,318 @@
+//! Pods and namespaces: which groups each pod is in, and under which addresses.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::iter::once;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use hostlane_model::policy::GroupId;
+use hostlane_model::view::LocalPod;
+
+use super::groups::Group;
+use super::input::{Key, Namespace, Pod};
+use super::selector::{Anchor, Index, Labels, Place, Selection, anchors};
+use super::{Cluster, Complaint, Subject};
+use crate::annotations::Annotations;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) struct PodId(u64);
+
+#[derive(Debug)]
+struct Entry {
+    key: Key,
+    pod: Pod,
+    /// The addresses under which the pod is counted in its groups.
+    addresses: Vec<IpAddr>,
+}
+
+/// A router's word on its node's sandboxes: addresses by the UID that the runtime knows.
+pub type Report = HashMap<String, Vec<IpAddr>>;
+
+/// What is known of the pods at one node name, whether or not such a Node exists.
+#[derive(Debug, Default)]
+struct Host {
+    /// By runtime UID. Of several that claim one, the first stands for it and the others are ignored.
+    claimants: BTreeMap<String, Vec<PodId>>,
+    report: Report,
+    reporting: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Pods {
+    entries: HashMap<PodId, Entry>,
+    ids: HashMap<Key, PodId>,
+    last_id: u64,
+    index: Index<PodId>,
+    by_address: BTreeSet<(IpAddr, PodId)>,
+    hosts: HashMap<String, Host>,
+    pub namespaces: HashMap<String, Namespace>,
+    namespace_index: Index<Arc<str>>,
+}
+
+impl Pods {
+    pub fn keys(&self) -> impl ExactSizeIterator<Item = &Key> {
+        self.ids.keys()
+    }
+
+    pub fn uids_on(&self, node: &str) -> impl Iterator<Item = &String> {
+        self.hosts.get(node).into_iter().flat_map(|host| host.claimants.keys())
+    }
+
+    fn standing_for(&self, node: &str, runtime_uid: &str) -> Option<PodId> {
+        self.hosts.get(node)?.claimants.get(runtime_uid)?.first().copied()
+    }
+
+    fn in_namespace(&self, name: &str) -> Vec<PodId> {
+        self.index.find(vec![Anchor::new(Place::Namespace(name), None)]).into_iter().copied().collect()
+    }
+
+    pub fn selected_by(&self, selection: &Selection) -> Vec<PodId> {
+        let places = selection.places().into_iter().flat_map(|place| match place {
+            Place::NamespaceWith(_) => {
+                let names = self.namespace_index.find(vec![Anchor::new(place, None)]);
+                names.into_iter().map(|name| Place::Namespace(name)).collect()
+            }
+            place => vec![place],
+        });
+        let selected = |id: &&PodId| self.is_selected(&self.entries[id], selection);
+        self.index
+            .find(anchors(places, selection.pods.demanded()))
+            .into_iter()
+            .filter(selected)
+            .copied()
+            .collect()
+    }
+
+    /// Until its namespace is known, nothing selects a pod and its router does not hear of it.
+    fn is_selected(&self, Entry { key, pod, .. }: &Entry, selection: &Selection) -> bool {
+        let namespace = self.namespaces.get(&key.namespace);
+        namespace.is_some_and(|namespace| selection.selects(&key.namespace, &namespace.labels, &pod.labels))
+    }
+}
+
+fn pod_anchors<'a>(key: &'a Key, pod: &'a Pod, more: impl Iterator<Item = Place<'a>>) -> Vec<Anchor> {
+    let places = [Place::Anywhere, Place::Namespace(&key.namespace)];
+    anchors(places.into_iter().chain(more), once(None).chain(pod.labels.iter().map(Some)))
+}
+
+fn namespace_anchors(labels: &Labels) -> Vec<Anchor> {
+    anchors(labels.iter().map(Place::NamespaceWith), [None])
+}
+
+impl Cluster {
+    pub fn set_pod(&mut self, key: Key, mut pod: Option<Pod>) {
+        let earlier = self.pods.ids.get(&key).map(|id| &self.pods.entries[id].pod);
+        if let Some(pod) = &mut pod {
+            let same = earlier.filter(|earlier| earlier.uid == pod.uid).map(|earlier| &earlier.annotations);
+            let subject = || Subject::Pod { key: key.clone(), uid: pod.uid.clone() };
+            self.complaints.extend(review(&mut pod.annotations, same, subject));
+        }
+        if earlier == pod.as_ref() {
+            return;
+        }
+        if let Some(id) = self.pods.ids.remove(&key) {
+            self.remove_pod(id);
+        }
+        if let Some(pod) = pod {
+            self.add_pod(key, pod);
+        }
+    }
+
+    fn add_pod(&mut self, key: Key, pod: Pod) {
+        let pods = &mut self.pods;
+        pods.last_id += 1;
+        let (id, node, uid) = (PodId(pods.last_id), pod.node.clone(), pod.runtime_uid().to_owned());
+        pods.index.insert(pod_anchors(&key, &pod, [].into_iter()), &id);
+        pods.ids.insert(key.clone(), id);
+        pods.entries.insert(id, Entry { key, pod, addresses: Vec::new() });
+        let claimants = pods.hosts.entry(node.clone()).or_default().claimants.entry(uid.clone()).or_default();
+        claimants.push(id);
+        // A forged mirror displaces neither an ordinary pod nor an older mirror.
+        claimants.sort_by_key(|id| {
+            let Entry { key, pod, .. } = &pods.entries[id];
+            (pod.mirrored.as_ref().map(|mirrored| mirrored.claimed_at), key)
+        });
+        self.claim_changed(&node, &uid);
+    }
+
+    fn remove_pod(&mut self, id: PodId) {
+        self.readdress(id, Vec::new());
+        let Some(Entry { key, pod, .. }) = self.pods.entries.remove(&id) else { return };
+        self.pods.index.remove(pod_anchors(&key, &pod, [].into_iter()), &id);
+        let uid = pod.runtime_uid();
+        if let Some(host) = self.pods.hosts.get_mut(&pod.node) {
+            let claimants = host.claimants.entry(uid.into()).or_default();
+            claimants.retain(|claimant| *claimant != id);
+            if claimants.is_empty() {
+                host.claimants.remove(uid);
+            }
+        }
+        self.claim_changed(&pod.node, uid);
+        self.forget_idle_host(&pod.node);
+    }
+
+    fn claim_changed(&mut self, node: &str, runtime_uid: &str) {
+        self.subscriptions.touch_pod(node, runtime_uid);
+        let claimants = self.pods.hosts.get(node).and_then(|host| host.claimants.get(runtime_uid));
+        for id in claimants.cloned().unwrap_or_default() {
+            self.readdress(id, self.addresses_of(id));
+        }
+    }
+
+    fn forget_idle_host(&mut self, node: &str) {
+        if self.pods.hosts.get(node).is_some_and(|host| host.claimants.is_empty() && !host.reporting) {
+            self.pods.hosts.remove(node);
+        }
+    }
+
+    pub fn set_namespace(&mut self, Key { name, .. }: Key, mut namespace: Option<Namespace>) {
+        let earlier = self.pods.namespaces.get(&name);
+        if let Some(new) = &mut namespace {
+            let same = earlier.filter(|earlier| earlier.uid == new.uid).map(|earlier| &earlier.annotations);
+            let subject = || Subject::Namespace { name: name.clone(), uid: new.uid.clone() };
+            self.complaints.extend(review(&mut new.annotations, same, subject));
+        }
+        if earlier == namespace.as_ref() {
+            return;
+        }
+        let residents = self.pods.in_namespace(&name);
+        residents.iter().for_each(|&id| self.count(id, false));
+        let item = Arc::from(name.as_str());
+        if let Some(earlier) = self.pods.namespaces.remove(&name) {
+            self.pods.namespace_index.remove(namespace_anchors(&earlier.labels), &item);
+        }
+        if let Some(namespace) = namespace {
+            self.pods.namespace_index.insert(namespace_anchors(&namespace.labels), &item);
+            self.pods.namespaces.insert(name, namespace);
+        }
+        for id in residents {
+            self.count(id, true);
+            self.touch(id);
+        }
+    }
+
+    /// Takes a router's word for its node's sandboxes, or, with `None`, notes that it fell silent.
+    pub fn set_report(&mut self, node: &str, report: Option<Report>) {
+        let host = self.pods.hosts.entry(node.into()).or_default();
+        host.reporting = report.is_some();
+        if let Some(report) = report {
+            host.report = report;
+        }
+        self.readdress_node(node);
+        self.forget_idle_host(node);
+    }
+
+    pub(super) fn readdress_node(&mut self, node: &str) {
+        let Some(host) = self.pods.hosts.get(node) else { return };
+        for id in host.claimants.values().flatten().copied().collect::<Vec<_>>() {
+            self.readdress(id, self.addresses_of(id));
+        }
+    }
+
+    fn addresses_of(&self, id: PodId) -> Vec<IpAddr> {
+        let pod = &self.pods.entries[&id].pod;
+        let (host, uid) = (&self.pods.hosts[&pod.node], pod.runtime_uid());
+        if self.pods.standing_for(&pod.node, uid) != Some(id) {
+            return Vec::new();
+        }
+        // A router speaks only for its node's own range.
+        let owned =
+            |address: &&IpAddr| self.nodes.get(&pod.node).is_some_and(|node| node.network.owns(**address));
+        if host.reporting || pod.status_addresses.is_empty() {
+            return host.report.get(uid).into_iter().flatten().filter(owned).copied().collect();
+        }
+        // The last report is old, but it knows better than a status whether an address was reused.
+        let taken =
+            |address: &IpAddr| host.report.iter().any(|(other, own)| other != uid && own.contains(address));
+        pod.status_addresses.iter().copied().filter(|address| !taken(address)).collect()
+    }
+
+    fn readdress(&mut self, id: PodId, addresses: Vec<IpAddr>) {
+        if self.pods.entries[&id].addresses == addresses {
+            return;
+        }
+        self.count(id, false);
+        let Some(entry) = self.pods.entries.get_mut(&id) else { return };
+        for address in std::mem::replace(&mut entry.addresses, addresses) {
+            self.pods.by_address.remove(&(address, id));
+        }
+        self.pods.by_address.extend(entry.addresses.iter().map(|&address| (address, id)));
+        self.count(id, true);
+    }
+
+    /// Counts a pod into all of its groups, or out of them.
+    fn count(&mut self, id: PodId, joins: bool) {
+        let entry = &self.pods.entries[&id];
+        if !entry.addresses.is_empty() {
+            for group in self.groups_of(entry).map(|(group, _)| group).collect::<Vec<_>>() {
+                self.groups.count(group, &entry.addresses, &entry.pod.ports, joins);
+            }
+        }
+    }
+
+    pub(super) fn fill(&mut self, group: GroupId, selection: &Selection) {
+        for id in self.pods.selected_by(selection) {
+            let entry = &self.pods.entries[&id];
+            self.groups.count(group, &entry.addresses, &entry.pod.ports, true);
+        }
+    }
+
+    /// Has the next commit look again at what the pod's own router knows of it.
+    pub(super) fn touch(&mut self, id: PodId) {
+        let pod = &self.pods.entries[&id].pod;
+        self.subscriptions.touch_pod(&pod.node, pod.runtime_uid());
+    }
+
+    fn groups_of<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = (GroupId, &'a Group)> {
+        let namespace = self.pods.namespaces.get(&entry.key.namespace);
+        let places = namespace.into_iter().flat_map(|namespace| namespace.labels.iter());
+        let candidates =
+            self.groups.candidates(pod_anchors(&entry.key, &entry.pod, places.map(Place::NamespaceWith)));
+        candidates.filter(|(_, group)| self.pods.is_selected(entry, &group.selection))
+    }
+
+    pub(super) fn local_pod(&self, node: &str, runtime_uid: &str) -> Option<LocalPod> {
+        let entry @ Entry { key, pod, .. } =
+            &self.pods.entries[&self.pods.standing_for(node, runtime_uid)?];
+        let namespace = self.pods.namespaces.get(&key.namespace)?;
+        let (settings, annotated) = pod.annotations.over(&namespace.annotations, self.default_mode);
+        let mut policies: Vec<_> =
+            self.groups_of(entry).flat_map(|(_, group)| &group.governed_by).cloned().collect();
+        policies.sort_unstable();
+        Some(LocalPod {
+            namespace: key.namespace.clone(),
+            name: key.name.clone(),
+            policies,
+            ports: pod.ports.clone(),
+            settings,
+            // The spec comes first: it can call for revocation, which opting out never does.
+            held_back: pod.held_back.or(annotated),
+        })
+    }
+
+    pub fn pod_at(&self, address: IpAddr) -> Option<&Key> {
+        let (_, id) =
+            self.pods.by_address.range((address, PodId(0))..=(address, PodId(u64::MAX))).next_back()?;
+        Some(&self.pods.entries[id].key)
+    }
+
+    /// The pod that a node's router knows by this UID.
+    pub fn pod_on(&self, node: &str, runtime_uid: &str) -> Option<Subject> {
+        let Entry { key, pod, .. } = &self.pods.entries[&self.pods.standing_for(node, runtime_uid)?];
+        Some(Subject::Pod { key: key.clone(), uid: pod.uid.clone() })
+    }
+}
+
+/// Keeps an object's last good limits, and returns the complaints that are new.
+fn review(
+    annotations: &mut Annotations,
+    earlier: Option<&Annotations>,
+    subject: impl Fn() -> Subject,
+) -> Vec<Complaint> {
+    if let Some(earlier) = earlier {
+        annotations.keep_good_limits(earlier);
+    }
+    let is_new = |message: &&String| earlier.is_none_or(|earlier| !earlier.complaints.contains(message));
+    let complaint = |message: &String| Complaint { subject: subject(), message: message.clone() };
+    annotations.complaints.iter().filter(is_new).map(complaint).collect()
+}

@@ -1,0 +1,179 @@
+//! The gRPC server that routers call. A caller's node is the one in its certificate, never one it names.
+
+mod tokens;
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use hostlane_api::address;
+use hostlane_api::controller::controller_server::{Controller, ControllerServer};
+use hostlane_api::controller::{
+    Address, Application, Certificate, Chunk, Done, Event, Name, Sandboxes, Subscription,
+};
+use hostlane_api::tls::caller_node;
+use hostlane_model::budget::Budget;
+use parking_lot::Mutex;
+pub use tokens::Reviewer;
+use tokio::net::TcpListener;
+use tonic::transport::server::TcpIncoming;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::authority::Authority;
+use crate::cluster::Report;
+use crate::events::Recorder;
+use crate::hub::{SharedHub, StreamId};
+
+/// Room for the report of a node with 4,000 dual-stack pods.
+const MAX_MESSAGE_BYTES: usize = 512 << 10;
+const MAX_TOKEN_BYTES: usize = 16 << 10;
+const MAX_STREAMS_PER_CONNECTION: u32 = 64;
+const KEEPALIVE: Duration = Duration::from_secs(10);
+
+/// Anyone may try to enrol, and each try costs the API server a TokenReview.
+const ENROLMENTS_PER_ADDRESS: Budget = Budget::new(20, Duration::from_secs(1));
+const SNAPSHOTS_PER_NODE: Budget = Budget::new(20, Duration::from_secs(1));
+const EVENTS_PER_NODE: Budget = Budget::new(200, Duration::from_millis(200));
+const REPORTS_PER_NODE: Budget = Budget::new(500, REPORT_INTERVAL);
+const REPORT_INTERVAL: Duration = Duration::from_millis(10);
+
+pub struct Server {
+    pub hub: SharedHub,
+    pub authority: Authority,
+    pub reviewer: Box<dyn Reviewer>,
+    /// The user name of the routers' ServiceAccount.
+    pub router_user: String,
+    pub recorder: Recorder,
+}
+
+impl Server {
+    pub async fn serve(self, listener: TcpListener) -> anyhow::Result<()> {
+        let tls = self.authority.certify_controller()?.server_config().client_auth_optional(true);
+        let service = ControllerServer::new(Service { server: self, budgets: Mutex::default() });
+        tonic::transport::Server::builder()
+            .tls_config(tls)?
+            .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
+            .http2_keepalive_interval(Some(KEEPALIVE))
+            .http2_keepalive_timeout(Some(KEEPALIVE))
+            .add_service(service.max_decoding_message_size(MAX_MESSAGE_BYTES))
+            .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)))
+            .await?;
+        Ok(())
+    }
+}
+
+struct Service {
+    server: Server,
+    /// By call and caller.
+    budgets: Mutex<HashMap<(&'static str, String), Budget>>,
+}
+
+impl Service {
+    fn spend(&self, call: &'static str, caller: &str, budget: Budget) -> Result<(), Status> {
+        let (mut budgets, now) = (self.budgets.lock(), Instant::now());
+        if budgets.len() == budgets.capacity() {
+            budgets.retain(|_, budget| !budget.is_full(now));
+        }
+        let affordable = budgets.entry((call, caller.into())).or_insert(budget).spend(now);
+        affordable.then_some(()).ok_or_else(|| Status::resource_exhausted(format!("too many {call}")))
+    }
+}
+
+/// Runs when a stream ends, however it does.
+struct OnEnd {
+    hub: SharedHub,
+    node: String,
+    id: StreamId,
+    end: fn(&Self),
+}
+
+impl Drop for OnEnd {
+    fn drop(&mut self) {
+        (self.end)(self);
+    }
+}
+
+#[tonic::async_trait]
+impl Controller for Service {
+    type WatchStream = BoxStream<'static, Result<Chunk, Status>>;
+
+    async fn enrol(&self, request: Request<Application>) -> Result<Response<Certificate>, Status> {
+        let caller = request.remote_addr().map(|caller| caller.ip().to_string()).unwrap_or_default();
+        self.spend("enrolments", &caller, ENROLMENTS_PER_ADDRESS)?;
+        let Application { token, public_key } = request.into_inner();
+        if token.is_empty() || token.len() > MAX_TOKEN_BYTES {
+            return Err(Status::invalid_argument("the token is empty or oversized"));
+        }
+        let node = tokens::node_of(self.server.reviewer.review(token).await?, &self.server.router_user)
+            .inspect_err(|status| {
+                tracing::warn!(caller, cause = status.message(), "refused to enrol a caller")
+            })?;
+        let pem = self.server.authority.certify_node(&node, &public_key);
+        let pem = pem.map_err(|error| Status::invalid_argument(format!("unusable public key: {error}")))?;
+        tracing::info!(node, "enrolled a router");
+        Ok(Response::new(Certificate { pem }))
+    }
+
+    async fn watch(&self, request: Request<Subscription>) -> Result<Response<Self::WatchStream>, Status> {
+        let (hub, node) = (self.server.hub.clone(), caller_node(&request)?);
+        hub.lock().readiness().map_err(Status::unavailable)?;
+        self.spend("snapshots", &node, SNAPSHOTS_PER_NODE)?;
+        if !hub.lock().cluster().has_node(&node) {
+            return Err(Status::failed_precondition(format!("the cluster has no node {node}")));
+        }
+        let (id, feed) = hub.lock().subscribe(&node).map_err(Status::unavailable)?;
+        let on_end = OnEnd { hub, node, id, end: |it| it.hub.lock().unsubscribe(&it.node, it.id) };
+        let updates = stream::try_unfold((feed, on_end), |(mut feed, on_end)| async move {
+            // What is still queued when the hub lets go is out of date.
+            match feed.recv().await.filter(|_| !feed.is_closed()) {
+                Some(chunks) => Ok(Some((stream::iter(chunks).map(Ok), (feed, on_end)))),
+                None => Err(Status::aborted("the stream fell behind, or the node opened another")),
+            }
+        });
+        Ok(Response::new(updates.try_flatten().boxed()))
+    }
+
+    async fn report(&self, request: Request<Streaming<Sandboxes>>) -> Result<Response<Done>, Status> {
+        let (hub, node) = (self.server.hub.clone(), caller_node(&request)?);
+        let id = hub.lock().open_reports(&node);
+        let stream = OnEnd { hub, node, id, end: |it| _ = it.hub.lock().report(&it.node, it.id, None) };
+        let mut reports = request.into_inner();
+        while let Some(sandboxes) = reports.message().await? {
+            if !stream.hub.lock().report(&stream.node, id, Some(decode_report(sandboxes)?)) {
+                return Err(Status::aborted("the node opened another stream"));
+            }
+            // A report must not be lost, so a hasty node is slowed down rather than refused.
+            while self.spend("reports", &stream.node, REPORTS_PER_NODE).is_err() {
+                tokio::time::sleep(REPORT_INTERVAL).await;
+            }
+        }
+        Ok(Response::new(Done {}))
+    }
+
+    async fn raise(&self, request: Request<Event>) -> Result<Response<Done>, Status> {
+        let (node, event) = (caller_node(&request)?, request.into_inner());
+        self.spend("events", &node, EVENTS_PER_NODE)?;
+        let pod = self.server.hub.lock().cluster().pod_on(&node, &event.pod_uid);
+        let pod = pod.ok_or_else(|| Status::not_found(format!("no such pod runs on {node}")))?;
+        self.server.recorder.relay(&node, pod, event.warning, &event.reason, &event.message);
+        Ok(Response::new(Done {}))
+    }
+
+    async fn identify(&self, request: Request<Address>) -> Result<Response<Name>, Status> {
+        caller_node(&request)?;
+        let address = address::decode(&request.get_ref().address)?;
+        let pod = self.server.hub.lock().cluster().pod_at(address).map(ToString::to_string);
+        Ok(Response::new(Name { pod }))
+    }
+}
+
+fn decode_report(report: Sandboxes) -> Result<Report, Status> {
+    /// Two families, and two sandboxes while one replaces the other; twice that, for good measure.
+    const MAX_ADDRESSES: usize = 8;
+    let sandboxes = report.sandboxes.into_iter().map(|sandbox| {
+        let addresses = sandbox.addresses.iter().take(MAX_ADDRESSES).map(|own| address::decode(own));
+        Ok((sandbox.pod_uid, addresses.collect::<Result<_, _>>()?))
+    });
+    sandboxes.collect()
+}

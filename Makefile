@@ -66,10 +66,10 @@ lab-runtime:
 	@scripts/setup runtime
 
 e2e-kind: packages ## Run the end-to-end tests on a three-node kind cluster; ARGS select tests
-	@scripts/setup helm kubernetes kind cnitool
-	@$(MAKE) --no-print-directory build
+	@$(TOGETHER) lab-tools build
+	@scripts/setup kind
 	$(CARGO) test $(WORKSPACE) --test e2e --no-run
-	MAKEFLAGS= tests/e2e/kind/with cargo test $(WORKSPACE) --offline --test e2e -- $(ARGS)
+	MAKEFLAGS= tests/e2e/kind/with cargo test $(WORKSPACE) --offline --test e2e -- --skip lab:: $(ARGS)
 
 lint: ## Check formatting, lints, the chart and the rendered manifests
 	@scripts/setup build helm lint

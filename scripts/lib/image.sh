@@ -17,10 +17,17 @@ add_programs() {
   done
 }
 
-# pack_image ROOT NAME:TAG ARCHIVE CONFIG: writes a one-layer archive for `ctr import` or `docker load`.
+# unpack_debian ROOT PACKAGE...: the packages and their dependencies, with no maintainer script run.
+unpack_debian() {
+  # The keyring is named for hosts that are not Debian. Mirrors and snapshots may be past their date.
+  mmdebstrap --quiet --variant=extract --include="${*:2}" --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
+    --aptopt='Acquire::Check-Date "false"' --aptopt='Acquire::Check-Valid-Until "false"' trixie "$1" >&2
+}
+
+# pack_image ROOT "NAME:TAG..." ARCHIVE CONFIG: writes a one-layer archive for `ctr import` or `docker load`.
 # CONFIG is the image's run-time configuration in JSON, such as {"Cmd": ["sh"]}.
 pack_image() {
-  local root=$1 name=$2 archive=$3 config=$4 parts digest
+  local root=$1 names=$2 archive=$3 config=$4 parts digest
   parts=$(mktemp -d "$archive.XXXXXX")
   chmod 755 "$root"
   digest=$(tar -C "$root" --numeric-owner --sort=name -c . | tee "$parts/layer.tar" | openssl sha256 -r)
@@ -28,7 +35,7 @@ pack_image() {
     --argjson config "$config" \
     '{os: "linux", architecture: $arch, config: ({Env: [$path]} + $config),
       rootfs: {type: "layers", diff_ids: [$layer]}}' >"$parts/config.json"
-  jq -n --arg name "$name" '[{Config: "config.json", RepoTags: [$name], Layers: ["layer.tar"]}]' \
+  jq -n --arg names "$names" '[{Config: "config.json", RepoTags: ($names / " "), Layers: ["layer.tar"]}]' \
     >"$parts/manifest.json"
   tar -C "$parts" -cf "$parts/image.tar" manifest.json config.json layer.tar
   mv "$parts/image.tar" "$archive"

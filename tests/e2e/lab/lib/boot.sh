@@ -6,14 +6,12 @@ source "$(dirname "${BASH_SOURCE[0]}")/machines.sh"
 (($$ == 1)) || die "$0 rearranges mounts and networks; only the lab may start it, in new namespaces"
 MACHINE=$1
 DISK=$LAB_DIR/$MACHINE
+export LOG_PREFIX=$LAB_DIR/log/$MACHINE-
 
 mount_kernel_filesystems() {
   hostname "$MACHINE"
   mount -t proc proc /proc
-  umount --recursive --lazy /sys
-  mount -t sysfs sysfs /sys
-  mount -t bpf bpf /sys/fs/bpf
-  mount_cgroups
+  mount_sys
   mount -t tmpfs -o mode=755 tmpfs /run
   ip link set lo up
 }
@@ -35,15 +33,6 @@ add_address() {
   local flags=("${@:4}")
   [[ $2 == 4 ]] || flags+=(nodad)
   ip address add "$3/${FABRIC_BITS[$2]}" dev "$1" "${flags[@]}"
-}
-
-# Runs a program, and runs it again whenever it ends, as an init system would.
-supervise() {
-  while true; do
-    # Background jobs inherit an ignored SIGINT, which would reach containers.
-    env --default-signal "$@" || true
-    sleep 1
-  done >>"$LAB_DIR/log/$MACHINE-$1.log" 2>&1 &
 }
 
 booted() {

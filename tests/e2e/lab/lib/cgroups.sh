@@ -1,27 +1,11 @@
 # shellcheck shell=bash
 # Every process of a lab lives below a cgroup of the lab's name, in each hierarchy. That is how a lab is
 # found and ended, whatever became of the run that started it.
+source "$LAB/lib/init.sh"
 
 CGROUP_NAME=hostlane-lab-$LAB_NAME
 
 cgroup_v2_only() { [[ -e /sys/fs/cgroup/cgroup.controllers ]]; }
-
-make_cgroup() {
-  local setting
-  mkdir -p "$1"
-  # A v1 cpuset starts empty, and takes no process until it is filled.
-  [[ -e $1/tasks && -e $1/cpuset.cpus ]] || return 0
-  for setting in cpuset.cpus cpuset.mems; do cat "$1/../$setting" >"$1/$setting"; done
-}
-
-# Hands a v2 cgroup's controllers to its children.
-delegate_controllers() {
-  local controller
-  for controller in $(<"$1/cgroup.controllers"); do
-    [[ $controller =~ ^(cpu|cpuset|io|memory|hugetlb|pids)$ ]] || continue
-    echo "+$controller" >"$1/cgroup.subtree_control" || die "cannot delegate the $controller controller of $1"
-  done
-}
 
 create_lab_cgroups() {
   local controllers path mount
@@ -41,12 +25,6 @@ create_lab_cgroups() {
   fi >"$LAB_DIR/cgroups"
 }
 
-# Where a v1 system mounts the hierarchy that /proc/self/cgroup lists with these controllers.
-hierarchy_mount() {
-  local name=${1#name=}
-  echo "/sys/fs/cgroup/${name:-unified}"
-}
-
 # Moves this shell to PATH below the lab's cgroups.
 join_cgroup() {
   local root
@@ -54,31 +32,6 @@ join_cgroup() {
     [[ -d $root/$1 ]] || make_cgroup "$root/$1"
     echo "$BASHPID" >"$root/$1/cgroup.procs"
   done <"$LAB_DIR/cgroups"
-}
-
-# For the first process of a new cgroup namespace: mounts that namespace's view of each hierarchy, and
-# steps down into `system` so that the root can have children with controllers.
-mount_cgroups() {
-  local controllers mount controller
-  if [[ $(wc -l </proc/self/cgroup) == 1 ]]; then
-    mount -t cgroup2 cgroup2 /sys/fs/cgroup
-    make_cgroup /sys/fs/cgroup/system
-    echo $$ >/sys/fs/cgroup/system/cgroup.procs
-    delegate_controllers /sys/fs/cgroup
-    return
-  fi
-  mount -t tmpfs -o mode=755 tmpfs /sys/fs/cgroup
-  while IFS=: read -r _ controllers _; do
-    mount=$(hierarchy_mount "$controllers")
-    grep -q "^$mount/" "$LAB_DIR/cgroups" || continue
-    mkdir "$mount"
-    if [[ $controllers ]]; then mount -t cgroup -o "$controllers" cgroup "$mount"; else mount -t cgroup2 cgroup2 "$mount"; fi
-    if [[ $controllers == *,* ]]; then
-      for controller in ${controllers//,/ }; do ln -s "$controllers" "/sys/fs/cgroup/$controller"; done
-    fi
-    make_cgroup "$mount/system"
-    echo $$ >"$mount/system/cgroup.procs"
-  done < <(cat /proc/self/cgroup)
 }
 
 # remove_cgroups [MACHINE]: kills the processes of one machine, or of the whole lab, and removes their cgroups.

@@ -67,7 +67,7 @@ rules:
     verbs: [create]
   - apiGroups: [events.k8s.io]
     resources: [events]
-    verbs: [create, patch]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -181,12 +181,12 @@ spec:
         app.kubernetes.io/version: "0.1.0"
     spec:
       serviceAccountName: hostlane-router
-      hostNetwork: true
       priorityClassName: "system-node-critical"
       nodeSelector:
         kubernetes.io/os: linux
       tolerations:
         - operator: Exists
+      hostNetwork: true
       hostPID: true
       automountServiceAccountToken: false
       # The controller's address comes from the environment, since DNS needs the pod network.
@@ -299,7 +299,6 @@ spec:
         app.kubernetes.io/version: "0.1.0"
     spec:
       serviceAccountName: hostlane-controller
-      hostNetwork: true
       priorityClassName: "system-cluster-critical"
       nodeSelector:
         kubernetes.io/os: linux
@@ -318,6 +317,8 @@ spec:
           operator: Exists
         - key: CriticalAddonsOnly
           operator: Exists
+      # The pod network needs the controller first.
+      hostNetwork: true
       terminationGracePeriodSeconds: 10
       affinity:
         podAntiAffinity:
@@ -336,6 +337,7 @@ spec:
             - --http-address=[::]:9643
             - --default-mode=lane
             - --router-service-account=hostlane-router
+            - --native-runtime-classes=runc,crun,nvidia
           image: "hostlane:0.1.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError

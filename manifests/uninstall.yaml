@@ -68,7 +68,6 @@ spec:
         app.kubernetes.io/version: "0.1.0"
     spec:
       serviceAccountName: hostlane-uninstall
-      hostNetwork: true
       priorityClassName: "system-cluster-critical"
       nodeSelector:
         kubernetes.io/os: linux
@@ -87,6 +86,7 @@ spec:
           operator: Exists
         - key: CriticalAddonsOnly
           operator: Exists
+      hostNetwork: true
       restartPolicy: Never
       containers:
         - name: uninstall

@@ -30,10 +30,15 @@ lane:
   maxPodSockets: 16384
   # Keeps a node on the overlay unless its kernel runs BPF LSM programs.
   requireLSM: false
+  # RuntimeClasses whose pods share the node's kernel. Pods of any other stay on the overlay.
+  runtimeClasses: [runc, crun, nvidia]
 
 policy:
   # What a denied connection meets: `drop` (it times out) or `reject` (it fails at once).
   denyAction: drop
+
+# Namespaces whose pods may raise the priority (DSCP) of their traffic.
+priorityNamespaces: []
 
 # Where the nodes keep things.
 paths:

@@ -38,11 +38,10 @@ subjects:
     namespace: {{ (index . 0).Release.Namespace }}
 {{- end }}
 
-{{/* What all pods share. None may depend on the pod network. Takes (list $ COMPONENT ITS-VALUES). */}}
+{{/* What all pods share. Takes (list $ COMPONENT ITS-VALUES). */}}
 {{- define "hostlane.pod" -}}
 {{- $values := index . 2 -}}
 serviceAccountName: hostlane-{{ index . 1 }}
-hostNetwork: true
 {{- with (index . 0).Values.image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}

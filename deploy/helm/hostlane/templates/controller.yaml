@@ -31,6 +31,8 @@ spec:
       {{- end }}
     spec:
       {{- include "hostlane.pod" (list . "controller" .Values.controller) | nindent 6 }}
+      # The pod network needs the controller first.
+      hostNetwork: true
       terminationGracePeriodSeconds: 10
       affinity:
         podAntiAffinity:
@@ -48,6 +50,10 @@ spec:
             - --http-address=[::]:{{ .Values.controller.httpPort }}
             - --default-mode={{ .Values.defaultMode }}
             - --router-service-account=hostlane-router
+            - --native-runtime-classes={{ join "," .Values.lane.runtimeClasses }}
+            {{- with .Values.priorityNamespaces }}
+            - --priority-namespaces={{ join "," . }}
+            {{- end }}
           {{- include "hostlane.container" . | nindent 10 }}
           ports:
             - {name: grpc, containerPort: {{ .Values.controller.port }}}

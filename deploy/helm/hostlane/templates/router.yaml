@@ -27,6 +27,7 @@ spec:
       {{- end }}
     spec:
       {{- include "hostlane.pod" (list . "router" .Values.router) | nindent 6 }}
+      hostNetwork: true
       hostPID: true
       automountServiceAccountToken: false
       # The controller's address comes from the environment, since DNS needs the pod network.

@@ -39,6 +39,7 @@ spec:
         {{- include "hostlane.labels" (list . "uninstall") | nindent 8 }}
     spec:
       {{- include "hostlane.pod" (list . "uninstall" .Values.controller) | nindent 6 }}
+      hostNetwork: true
       restartPolicy: Never
       containers:
         - name: uninstall

@@ -5,8 +5,6 @@ source "$LAB/lib/init.sh"
 
 CGROUP_NAME=hostlane-lab-$LAB_NAME
 
-cgroup_v2_only() { [[ -e /sys/fs/cgroup/cgroup.controllers ]]; }
-
 create_lab_cgroups() {
   local controllers path mount
   if cgroup_v2_only; then

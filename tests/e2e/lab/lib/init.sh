@@ -2,19 +2,22 @@
 # What an init system would do for a machine made of namespaces. It stands alone, because the locally
 # built kind node image carries a copy.
 
+cgroup_v2_only() { [[ -e /sys/fs/cgroup/cgroup.controllers ]]; }
+
 mount_sys() {
   local hierarchies=(/sys/fs/cgroup/* /sys/fs/cgroup/unified)
+  ! cgroup_v2_only || hierarchies=()
   umount --recursive --lazy /sys
   mount -t sysfs sysfs /sys
   mount -t bpf bpf /sys/fs/bpf
   mount_cgroups "${hierarchies[@]}"
 }
 
-# mount_cgroups HIERARCHY...: mounts this cgroup namespace's view of each, and steps down into `system`
-# so that the root can have children with controllers.
+# mount_cgroups HIERARCHY...: mounts this cgroup namespace's view of each v1 hierarchy, or of v2 when
+# given none, and steps down into `system` so that the root can have children with controllers.
 mount_cgroups() {
   local controllers mount controller
-  if [[ $(wc -l </proc/self/cgroup) == 1 ]]; then
+  if [[ $# == 0 ]]; then
     mount -t cgroup2 cgroup2 /sys/fs/cgroup
     make_cgroup /sys/fs/cgroup/system
     echo $$ >/sys/fs/cgroup/system/cgroup.procs

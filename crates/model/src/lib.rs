@@ -9,3 +9,4 @@ pub mod sandbox;
 pub mod service;
 pub mod settings;
 pub mod view;
+pub mod wiring;

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::address::{Family, PodIp};
+use crate::wiring::stable_hash;
 
 /// Every node-side veth is named with this prefix, by which the firewall knows a pod's packets.
 pub const LINK_PREFIX: &str = "hlv";
@@ -15,12 +16,9 @@ pub const LINK_PREFIX: &str = "hlv";
 pub struct SandboxId(pub u64);
 
 impl SandboxId {
-    /// FNV-1a, because DEL must arrive at the same ID as the ADD of any earlier version.
+    /// DEL must arrive at the same ID as the ADD of any earlier version.
     pub fn of(container_id: &str, interface: &str) -> Self {
-        let bytes = container_id.bytes().chain([0]).chain(interface.bytes());
-        Self(bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
-            (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
-        }))
+        Self(stable_hash(container_id.bytes().chain([0]).chain(interface.bytes())))
     }
 
     /// The name of the veth's node end.

@@ -1,0 +1,41 @@
+//! What the CNI plugin and the routers must agree on to wire a pod, without asking each other.
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::sandbox::SandboxId;
+
+/// hostlane's own fields in the CNI configuration, which the router writes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PodNetwork {
+    /// The node's podCIDRs, at most one per family.
+    pub ranges: Vec<IpNet>,
+    pub mtu: u32,
+}
+
+/// IPv6 does not run on a link with a smaller MTU.
+pub const MIN_IPV6_MTU: u32 = 1280;
+
+pub type Mac = [u8; 6];
+
+/// The MAC of every veth's node end, and so of every pod's gateway.
+pub const GATEWAY_MAC: Mac = [0x0e, b'h', b'l', 0, 0, 1];
+
+pub fn pod_mac(sandbox: SandboxId) -> Mac {
+    local_mac(sandbox.0)
+}
+
+pub fn tunnel_mac(node_name: &str) -> Mac {
+    local_mac(stable_hash(node_name.bytes()))
+}
+
+/// A unicast, locally administered address with 46 bits of the hash.
+fn local_mac(hash: u64) -> Mac {
+    let [a, b, c, d, e, f, ..] = (hash ^ (hash >> 48)).to_le_bytes();
+    [f & 0xfc | 0x02, e, d, c, b, a]
+}
+
+/// FNV-1a, which unlike the standard library's hash is the same in every version.
+pub(crate) fn stable_hash(bytes: impl Iterator<Item = u8>) -> u64 {
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
+}

@@ -1,0 +1,196 @@
+//! The overlay: one writer that makes the node's tunnel, routes and firewall match the router's state.
+
+/// The value of the first netlink attribute of one variant.
+macro_rules! find {
+    ($attributes:expr, $variant:path) => {
+        $attributes.iter().find_map(|attribute| match attribute {
+            $variant(value) => Some(value),
+            _ => None,
+        })
+    };
+}
+
+mod denials;
+mod firewall;
+mod netfilter;
+mod revoke;
+mod routes;
+mod sysctl;
+mod topology;
+mod tunnel;
+mod watch;
+
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use hostlane_model::wiring::PodNetwork;
+use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::time::{Instant, sleep_until};
+use tracing::warn;
+
+use self::firewall::Firewall;
+use self::topology::Topology;
+use self::watch::Disturbances;
+use crate::audit::Audit;
+use crate::config::Config;
+use crate::install;
+use crate::state::SharedState;
+
+/// The name of the VXLAN device.
+pub const TUNNEL: &str = "hostlane.vx";
+
+const RETRY: Duration = Duration::from_secs(1);
+/// For what the kernel does not announce, such as a changed sysctl or a deleted file.
+const INSPECTION: Duration = Duration::from_secs(30);
+
+type Waiter = oneshot::Sender<Result<(), String>>;
+
+#[derive(Clone)]
+pub struct Overlay {
+    shared: Arc<Shared>,
+    waiters: mpsc::UnboundedSender<Waiter>,
+}
+
+#[derive(Default)]
+struct Shared {
+    changed: Notify,
+    ready: AtomicBool,
+}
+
+impl Overlay {
+    /// Works in the network namespace of the runtime's threads, until the last clone is dropped.
+    pub fn start(config: Arc<Config>, state: SharedState, audit: Audit) -> Result<Self> {
+        let (waiters, waiting) = mpsc::unbounded_channel();
+        let shared = Arc::new(Shared::default());
+        let disturbances = Disturbances::watch().context("watching the node's routes and rules")?;
+        let (sweeps, sweep_requests) = mpsc::channel(1);
+        let writer = Writer {
+            config,
+            state: state.clone(),
+            netlink: connect()?,
+            firewall: Firewall::default(),
+            wired: None,
+            suspect_rules: true,
+            sweeps,
+        };
+        let denials = denials::report(state.clone(), audit.clone());
+        tokio::spawn(revoke::sweep_on_request(state, audit, sweep_requests));
+        tokio::spawn({
+            let shared = shared.clone();
+            async move {
+                tokio::select! {
+                    () = writer.run(&shared, waiting, disturbances) => {}
+                    () = denials => {}
+                }
+            }
+        });
+        Ok(Self { shared, waiters })
+    }
+
+    /// The state has changed.
+    pub fn wake(&self) {
+        self.shared.changed.notify_one();
+    }
+
+    /// Resolves once the kernel holds a state no older than that of the first poll.
+    pub async fn sync(&self) -> Result<()> {
+        let (waiter, outcome) = oneshot::channel();
+        self.waiters.send(waiter).ok();
+        outcome.await.context("the overlay has stopped")?.map_err(|cause| anyhow!(cause))
+    }
+
+    /// Whether the last pass succeeded, so that the node can take pods.
+    pub fn ready(&self) -> bool {
+        self.shared.ready.load(Ordering::Relaxed)
+    }
+}
+
+/// Removes all that it can, and reports the first failure. Forwarding stays on: others may rely on it.
+pub async fn uninstall(_config: &Config) -> Result<()> {
+    // Links first, so that no pod is left connected and unfiltered.
+    let links = routes::remove(&connect()?).await;
+    links.and(firewall::remove().await)
+}
+
+fn connect() -> Result<rtnetlink::Handle> {
+    let (connection, handle, _) = rtnetlink::new_connection().context("opening a netlink socket")?;
+    tokio::spawn(connection);
+    Ok(handle)
+}
+
+struct Writer {
+    config: Arc<Config>,
+    state: SharedState,
+    netlink: rtnetlink::Handle,
+    firewall: Firewall,
+    /// What the kernel is known to hold.
+    wired: Option<Topology>,
+    suspect_rules: bool,
+    sweeps: mpsc::Sender<()>,
+}
+
+impl Writer {
+    async fn run(
+        mut self,
+        shared: &Shared,
+        mut waiting: mpsc::UnboundedReceiver<Waiter>,
+        mut disturbances: Disturbances,
+    ) {
+        let mut due = Instant::now();
+        loop {
+            let mut waiters = Vec::new();
+            tokio::select! {
+                count = waiting.recv_many(&mut waiters, usize::MAX) => if count == 0 { return },
+                () = shared.changed.notified() => {}
+                () = disturbances.routes.next() => self.wired = None,
+                () = disturbances.rules.next() => self.suspect_rules = true,
+                () = sleep_until(due) => (self.wired, self.suspect_rules, due) = (None, true, Instant::now() + INSPECTION),
+            }
+            let outcome = if self.state.read().generation.is_none() {
+                Err("the router has not heard from the controller yet".into())
+            } else {
+                self.pass().await.map_err(|error| format!("{error:#}")).inspect_err(|error| {
+                    warn!(error, "the overlay is not up to date");
+                    due = due.min(Instant::now() + RETRY);
+                })
+            };
+            shared.ready.store(outcome.is_ok(), Ordering::Relaxed);
+            for waiter in waiters {
+                waiter.send(outcome.clone()).ok();
+            }
+        }
+    }
+
+    async fn pass(&mut self) -> Result<()> {
+        let (ruleset, topology) = {
+            let state = self.state.read();
+            (self.firewall.compile(&self.config, &state), Topology::of(&state))
+        };
+        let suspect_rules = mem::take(&mut self.suspect_rules);
+        // The firewall goes first: a pod becomes reachable only once its policy holds.
+        if self.firewall.apply(ruleset, suspect_rules).await? {
+            self.sweeps.try_send(()).ok();
+        }
+        let topology = topology?;
+        if self.wired.as_ref() != Some(&topology) {
+            self.wired = None;
+            self.wire(&topology).await?;
+            self.wired = Some(topology);
+        }
+        if suspect_rules {
+            firewall::open_forward_chains().await?;
+        }
+        Ok(())
+    }
+
+    async fn wire(&self, topology: &Topology) -> Result<()> {
+        sysctl::enable_forwarding(&topology.ranges)?;
+        let links = tunnel::links(&self.netlink).await?;
+        let device = tunnel::ensure(&self.netlink, &self.config, topology, &links).await?;
+        routes::reconcile(&self.netlink, topology, device.index, &links).await?;
+        install::conflist(&self.config, &PodNetwork { ranges: topology.ranges.clone(), mtu: device.mtu })
+    }
+}

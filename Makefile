@@ -13,11 +13,16 @@ TOOLS := scripts/with-tools
 TOGETHER := $(MAKE) --no-print-directory -j 4
 CARGO := MAKEFLAGS= cargo
 
+# $(call suite,NAME,FLAGS): compiles a suite of tests/e2e, and runs it on a lab of the same name.
+suite = $(CARGO) test $(WORKSPACE) --test $(1) --no-run && \
+	MAKEFLAGS= LAB_NAME=$${LAB_NAME:-$(1)} $(LAB)/with cargo test $(WORKSPACE) --offline --test $(1) -- $(2) $(ARGS)
+
 .PHONY: help build packages lab-tools lab-runtime lab-ready lab-up lab-reload lab-down \
-	demo bench test test-unit test-e2e e2e-kind lint manifests image chart
+	demo bench test test-unit test-e2e test-apps test-endurance test-kernel \
+	e2e-kind lint manifests image chart
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' Makefile
 
 build: ## Compile the programs and the shim
 	@scripts/setup build
@@ -40,8 +45,20 @@ test-unit: build packages ## Run the tests that need no cluster
 
 test-e2e: lab-ready ## Run the end-to-end tests on a lab of their own; ARGS select tests
 	@scripts/setup cnitool
-	$(CARGO) test $(WORKSPACE) --test e2e --no-run
-	MAKEFLAGS= LAB_NAME=$${LAB_NAME:-test} $(LAB)/with cargo test $(WORKSPACE) --offline --test e2e -- $(ARGS)
+	$(call suite,e2e)
+
+test-apps: lab-ready ## Run real applications and CPython's socket tests
+	@$(LAB)/images/build apps >/dev/null
+	$(CARGO) build $(WORKSPACE) --example grpc-load
+	export LAB_IMAGES=apps; $(call suite,apps,--test-threads 2)
+
+test-endurance: lab-ready ## Run the churn, restart and soak tests at full length
+	$(call suite,endurance)
+
+test-kernel: packages ## Run the guard's tests on Linux 6.1, under QEMU
+	$(CARGO) test $(WORKSPACE) --no-run --message-format json-render-diagnostics >$(TARGET)/tests.json
+	$(LAB)/vm/run sh -ec 'for test; do "$$test"; done' - $$(jq -r \
+		'select(.profile.test and (.package_id | contains("hostlane-kernel"))) | .executable' $(TARGET)/tests.json)
 
 lab-up: lab-ready ## Start the lab and install hostlane
 	@$(LAB)/up

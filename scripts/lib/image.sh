@@ -21,7 +21,8 @@ add_programs() {
 unpack_debian() {
   # The keyring is named for hosts that are not Debian. Mirrors and snapshots may be past their date.
   mmdebstrap --quiet --variant=extract --include="${*:2}" --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
-    --aptopt='Acquire::Check-Date "false"' --aptopt='Acquire::Check-Valid-Until "false"' trixie "$1" >&2
+    --aptopt='Acquire::Check-Date "false"' --aptopt='Acquire::Check-Valid-Until "false"' \
+    "${DEBIAN_SUITE:-trixie}" "$1" >&2
 }
 
 # pack_image ROOT "NAME:TAG..." ARCHIVE CONFIG: writes a one-layer archive for `ctr import` or `docker load`.

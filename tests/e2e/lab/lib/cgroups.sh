@@ -34,7 +34,7 @@ join_cgroup() {
 
 # remove_cgroups [MACHINE]: kills the processes of one machine, or of the whole lab, and removes their cgroups.
 remove_cgroups() {
-  wait_for 60 "the processes of lab '$LAB_NAME' to end" sweep_cgroups "${1:-}"
+  wait_for 180 "the processes of lab '$LAB_NAME' to end" sweep_cgroups "${1:-}"
 }
 
 sweep_cgroups() {

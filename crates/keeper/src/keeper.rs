@@ -42,13 +42,12 @@ impl Keeper {
 
     /// Serves one router after another, until one of them has no more use for this keeper.
     pub fn run(mut self, run_dir: &Path) -> anyhow::Result<()> {
-        let listener = passing::listen(run_dir, control::SOCKET, SocketType::SEQPACKET, 0o600)?;
+        let listener = passing::listen(&run_dir.join(control::SOCKET), SocketType::SEQPACKET, 0o600)?;
         rustix::io::ioctl_fionbio(&listener, false)?;
         loop {
             let router = Channel(accept_with(&listener, SocketFlags::CLOEXEC)?.into());
             while let Ok((command, descriptor)) = router.receive() {
                 match command {
-                    Command::Quit => return Ok(()),
                     Command::Retire => {
                         drop((router, listener));
                         self.retire();
@@ -95,7 +94,7 @@ impl Keeper {
                     pod.order(Order::Release(seat));
                 }
             }
-            Command::Quit | Command::Retire => {}
+            Command::Retire => {}
         }
         Ok((Answer::Done, None))
     }

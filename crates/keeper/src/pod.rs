@@ -54,7 +54,7 @@ impl PodThread {
         let tuning = Arc::new(Tuning::of(spec.netns.clone()));
         let alarm = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
         let (orders, received) = mpsc::channel();
-        let socket = passing::listen(&spec.directory, KEEPER_SOCKET, SocketType::SEQPACKET, 0o666)?;
+        let socket = passing::listen(&spec.directory.join(KEEPER_SOCKET), SocketType::SEQPACKET, 0o666)?;
         let poller = Poller::new()?;
         poller.watch(&*alarm, Source::Orders)?;
         poller.watch(&socket, Source::Socket)?;

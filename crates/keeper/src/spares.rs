@@ -65,7 +65,8 @@ impl Spares {
         let waiting = rustix::io::ioctl_fionread(&queue.pod_end)?;
         let released = self.guard.usages.get(&self.sandbox).map_or(0, |usage| usage.released);
         self.issued = self.issued.max(released);
-        let allowance = self.max_sockets.saturating_sub(self.issued - released);
+        let max_sockets = self.guard.pods.get(&self.sandbox).map_or(0, |_| self.max_sockets);
+        let allowance = max_sockets.saturating_sub(self.issued - released);
         let count = u64::from(QUEUE_LENGTH).saturating_sub(waiting).min(allowance);
 
         let mut added = 0;

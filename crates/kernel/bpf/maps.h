@@ -115,8 +115,9 @@ struct door {
 	struct address bound;
 	__u16 port;
 	__u16 seats;
+	// Of the listeners' sockets.
+	__u16 ipv6;
 	__u16 ipv6_only;
-	__u16 reserved;
 };
 
 struct handshake_key {

@@ -24,8 +24,6 @@ pub enum Command {
     Hello,
     /// Serve nothing new, and exit after the last doorbell and relay.
     Retire,
-    /// Exit now.
-    Quit,
     Serve(PodSpec),
     Dismiss { sandbox: u64 },
     /// Keep the companion that is sent along, or else the one in this seat, or else a new one; and send it.

@@ -68,7 +68,7 @@ pub fn keepers() -> io::Result<Vec<i32>> {
     Ok(members.unwrap_or_default().lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid > 1).collect())
 }
 
-fn pins() -> PathBuf {
+pub fn pins() -> PathBuf {
     on_node(BPFFS).join("hostlane")
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use crate::address::NodeIp;
+use crate::address::{Family, NodeIp, tunnel_address};
 use crate::policy::{Group, GroupId, Member, NamedPorts, Policy};
 use crate::reason::Reason;
 use crate::service::ServicePort;
@@ -111,6 +111,18 @@ impl NodeView {
 }
 
 impl Node {
+    /// The addresses between which the lane runs from this node to `other`. IPv4 comes first, since a
+    /// socket of either family can reach it.
+    pub fn lane_to(&self, other: &Self) -> Option<(NodeIp, NodeIp)> {
+        let address = |node: &Self, family| node.addresses.iter().copied().find(|own| own.family() == family);
+        [Family::V4, Family::V6].into_iter().find_map(|family| address(self, family).zip(address(other, family)))
+    }
+
+    /// Whether `address` is one that this node may give a pod, as opposed to its own on the overlay.
+    pub fn has_pod_at(&self, address: IpAddr) -> bool {
+        self.pod_cidrs.iter().any(|cidr| cidr.contains(&address) && tunnel_address(*cidr) != address)
+    }
+
     pub fn owns(&self, address: IpAddr) -> bool {
         self.pod_cidrs.iter().any(|cidr| cidr.contains(&address))
     }

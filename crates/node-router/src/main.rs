@@ -1,3 +1,45 @@
 //! The per-node daemon: overlay, firewall, grants and injection.
 
-fn main() {}
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Parser;
+use hostlane_router::config::Config;
+use hostlane_router::{daemon, uninstall};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tracing_subscriber::EnvFilter;
+
+/// The router is never on the data path, so more would cost memory and gain nothing.
+const WORKERS: usize = 2;
+
+#[derive(Parser)]
+#[command(version, about)]
+enum Command {
+    /// Serve this node.
+    Run(Config),
+    /// Remove every trace of hostlane from this node, and then wait to be stopped.
+    Uninstall(Config),
+}
+
+fn main() -> anyhow::Result<ExitCode> {
+    let command = Command::parse();
+    let filter = EnvFilter::try_from_env("HOSTLANE_LOG").unwrap_or_else(|_| EnvFilter::new("info"));
+    tracing_subscriber::fmt().json().flatten_event(true).with_env_filter(filter).init();
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(WORKERS).enable_all().build()?;
+    let outcome = match command {
+        Command::Run(config) => runtime.block_on(daemon::run(config)),
+        Command::Uninstall(config) => runtime.block_on(uninstall::run(config)),
+    };
+    // A pod can keep a blocking thread busy for as long as it likes.
+    runtime.shutdown_timeout(Duration::from_millis(100));
+    Ok(outcome.map_or_else(
+        |error| {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    ))
+}

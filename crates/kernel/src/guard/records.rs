@@ -94,8 +94,8 @@ records! {
         pub bound: Address,
         pub port: u16,
         pub seats: u16,
+        pub ipv6: u16,
         pub ipv6_only: u16,
-        pub reserved: u16,
     }
 }
 

@@ -1,0 +1,219 @@
+//! Pods as the lane knows them: joining, leaving, and whether they may take it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs;
+use std::net::SocketAddr;
+use std::os::unix::net::UnixDatagram;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use anyhow::Context;
+use hostlane_kernel::control::{Command, PodSpec};
+use hostlane_kernel::guard::records::{self, Usage};
+use hostlane_kernel::{netns, socket};
+use hostlane_model::reason::Reason;
+use hostlane_model::sandbox::{Sandbox, SandboxId};
+use hostlane_model::settings::Intercept;
+use tokio::task::AbortHandle;
+
+use super::board::{Board, Spans};
+use super::{Lane, Ledger, pod_api, probe, redirects};
+use crate::nri::Injector;
+use crate::state::State;
+
+pub struct LanePod {
+    pub sandbox: Arc<Sandbox>,
+    pub netns_cookie: u64,
+    pub board: Board,
+    /// What the guard was last told. With `None`, it lets the pod dial nothing.
+    pub published: Option<records::Pod>,
+    pub redirected: bool,
+    /// Whether each container got the shim, by name.
+    pub injected: BTreeMap<String, bool>,
+    /// The first process of each container that has started.
+    pub processes: Vec<u32>,
+    /// Lets one caller at a time dial each destination.
+    pub dialing: HashMap<SocketAddr, Weak<tokio::sync::Mutex<()>>>,
+    server: AbortHandle,
+}
+
+impl Drop for LanePod {
+    fn drop(&mut self) {
+        self.server.abort();
+    }
+}
+
+impl Lane {
+    /// Starts serving a sandbox. If that fails, its containers get no shim and use the overlay.
+    pub fn join(self: &Arc<Self>, sandbox: &Arc<Sandbox>) {
+        let state = self.state.read();
+        let mut ledger = self.ledger.lock();
+        if sandbox.pod.is_none() || ledger.pods.contains_key(&sandbox.id()) {
+            return;
+        }
+        match self.serve(sandbox, &mut ledger) {
+            Ok(pod) => drop(ledger.pods.insert(sandbox.id(), pod)),
+            Err(error) => tracing::warn!(sandbox = %sandbox.id(), "the pod stays on the overlay: {error:#}"),
+        }
+        self.publish_pods(&state, &mut ledger);
+    }
+
+    /// Forgets a sandbox that the state no longer holds, and ends its connections wherever they went.
+    pub fn leave(&self, id: SandboxId) {
+        self.forget(id, &mut self.ledger.lock());
+        self.revoker.wake_for_leaver();
+    }
+
+    /// Adopts what the previous router left: the pods that still exist, with their doors.
+    pub(super) fn take_over(self: &Arc<Self>, served: &[u64]) {
+        let sandboxes: Vec<_> = self.state.read().sandboxes.values().cloned().collect();
+        sandboxes.iter().for_each(|sandbox| self.join(sandbox));
+
+        let ledger = &mut *self.ledger.lock();
+        for id in self.guard.usages.keys().iter().chain(served).map(|id| SandboxId(*id)) {
+            if id.0 != probe::SANDBOX && !ledger.pods.contains_key(&id) {
+                self.forget(id, ledger);
+            }
+        }
+        ledger.doors.restore(|id| ledger.pods.contains_key(&id), &mut ledger.keeper);
+        self.revoker.wake_for_leaver();
+    }
+
+    fn serve(self: &Arc<Self>, sandbox: &Arc<Sandbox>, ledger: &mut Ledger) -> anyhow::Result<LanePod> {
+        let (id, directory) = (sandbox.id(), self.paths.staged(sandbox.id()));
+        let (netns_cookie, redirected) = netns::run_in(&sandbox.netns, || {
+            anyhow::Ok((socket::netns_cookie(UnixDatagram::unbound()?)?, redirects::exist_here()))
+        })??;
+        let board = Board::open(&directory, netns_cookie).context("writing its hint board")?;
+        if self.guard.usages.get(&id.0).is_none() {
+            self.guard.usages.insert(&id.0, &Usage::default())?;
+        }
+        // A keeper that is down is told when it is back.
+        if ledger.keeper.is_connected() {
+            ledger.keeper.call(&self.serve_command(sandbox), None)?;
+        }
+        Ok(LanePod {
+            server: pod_api::serve(self.clone(), id, &directory).context("opening its router socket")?,
+            sandbox: sandbox.clone(),
+            netns_cookie,
+            board,
+            published: None,
+            redirected,
+            injected: BTreeMap::new(),
+            processes: Vec::new(),
+            dialing: HashMap::new(),
+        })
+    }
+
+    pub(super) fn serve_command(&self, sandbox: &Sandbox) -> Command {
+        Command::Serve(PodSpec {
+            sandbox: sandbox.id().0,
+            directory: self.paths.staged(sandbox.id()),
+            netns: sandbox.netns.clone(),
+            max_sockets: self.config.max_pod_sockets,
+        })
+    }
+
+    fn forget(&self, id: SandboxId, ledger: &mut Ledger) {
+        ledger.pods.remove(&id);
+        self.guard.pods.remove(&id.0);
+        self.guard.usages.remove(&id.0);
+        ledger.grants.retain(|(sandbox, _), _| *sandbox != id);
+        for door in ledger.doors.close_all(id) {
+            ledger.tickets.close_door(door);
+        }
+        ledger.keeper.tell(&Command::Dismiss { sandbox: id.0 });
+    }
+
+    /// Tells the guard and each pod's board whether the pod may dial.
+    pub(super) fn publish_pods(&self, state: &State, ledger: &mut Ledger) {
+        let spans = Spans::of(&state.view);
+        for (id, pod) in &mut ledger.pods {
+            pod.board.set_spans(spans);
+            let wanted = (ledger.fault.is_none() && pod.held_back(state).is_none()).then(|| records::Pod {
+                max_connections: self.max_connections(state, &pod.sandbox),
+                port_shift: self.port_shift,
+                ..records::Pod::default()
+            });
+            if wanted != pod.published {
+                pod.published = wanted.filter(|record| self.guard.pods.insert(&id.0, record).is_ok());
+                if pod.published.is_none() {
+                    self.guard.pods.remove(&id.0);
+                }
+                pod.board.set_open(pod.published.is_some());
+            }
+        }
+    }
+
+    pub(super) fn max_connections(&self, state: &State, sandbox: &Sandbox) -> u32 {
+        let asked = state.pod_of(sandbox).and_then(|pod| pod.settings.limits.max_connections);
+        asked.unwrap_or(u32::MAX).min(self.config.max_pod_sockets)
+    }
+
+    pub(super) fn is_at_quota(&self, pod: &LanePod) -> bool {
+        let usage = self.guard.usages.get(&pod.sandbox.id().0).unwrap_or_default();
+        pod.published.is_some_and(|record| usage.connections() >= record.max_connections.into())
+    }
+}
+
+impl LanePod {
+    pub fn held_back(&self, state: &State) -> Option<Reason> {
+        let Some(pod) = state.pod_of(&self.sandbox) else { return Some(Reason::NodeNotReady) };
+        pod.held_back.or(self.redirected.then_some(Reason::Redirected))
+    }
+}
+
+impl Ledger {
+    /// The pod, if it may take the lane now.
+    pub(super) fn eligible(&self, state: &State, id: SandboxId) -> Result<&LanePod, Reason> {
+        let pod = self.pods.get(&id).ok_or(Reason::NotInjected)?;
+        pod.held_back(state).or(self.fault.as_ref().map(|_| Reason::NodeNotReady)).map_or(Ok(pod), Err)
+    }
+
+    fn pod_of_container(&mut self, container_id: &str) -> Option<&mut LanePod> {
+        self.pods.values_mut().find(|pod| pod.sandbox.container_id == container_id)
+    }
+}
+
+impl Injector for Lane {
+    fn staged_dir(&self, sandbox_container_id: &str) -> Option<(PathBuf, Intercept)> {
+        let state = self.state.read();
+        let mut ledger = self.ledger.lock();
+        let pod = ledger.pod_of_container(sandbox_container_id)?;
+        let intercept = match state.pod_of(&pod.sandbox) {
+            Some(known) => known.held_back.is_none().then_some(known.settings.intercept),
+            // Until the controller is heard from, a restarted container gets what the others have.
+            None => pod.injected.values().any(|injected| *injected).then(Intercept::default),
+        };
+        Some((self.paths.staged(pod.sandbox.id()), intercept?))
+    }
+
+    fn observed(&self, sandbox_container_id: &str, container_name: &str, injected: bool) {
+        let sandbox = self.ledger.lock().pod_of_container(sandbox_container_id).map(|pod| {
+            pod.injected.insert(container_name.into(), injected);
+            pod.sandbox.clone()
+        });
+        // A chained plugin may have added a redirect since the pod joined.
+        self.survey(sandbox.filter(|_| injected).as_slice());
+    }
+
+    fn started(&self, sandbox_container_id: &str, pid: u32) {
+        if let Some(pod) = self.ledger.lock().pod_of_container(sandbox_container_id) {
+            pod.processes.retain(|earlier| *earlier != pid && fs::exists(format!("/proc/{earlier}")).unwrap_or(false));
+            pod.processes.push(pid);
+        }
+    }
+}
+
+/// Moves the node's ephemeral ports below those that a pod starts with, if they fit there.
+pub fn port_shift() -> u16 {
+    let range = fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").unwrap_or_default();
+    let bounds: Vec<u16> = range.split_whitespace().filter_map(|bound| bound.parse().ok()).collect();
+    let (first_unprivileged, pods_first_ephemeral) = (1024, 32768);
+    match bounds[..] {
+        [first, last] if last.saturating_sub(first) < pods_first_ephemeral - first_unprivileged => {
+            first.saturating_sub(first_unprivileged)
+        }
+        _ => 0,
+    }
+}

@@ -1,0 +1,57 @@
+//! The gRPC service on the node's root-only socket, for the CNI plugin and the CLI.
+
+use std::os::unix::net::UnixListener;
+use std::sync::Arc;
+
+use hostlane_api::node::node_server::{Node, NodeServer};
+use hostlane_api::node::{Answer, Question, Registered, SandboxRef, Unregistered};
+use hostlane_kernel::passing;
+use hostlane_model::paths::Paths;
+use hostlane_model::sandbox::SandboxId;
+use rustix::net::SocketType;
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::transport::Server;
+use tonic::{Request, Response, Status};
+
+use crate::daemon::Router;
+use crate::records;
+
+pub async fn serve(router: Arc<Router>) -> anyhow::Result<()> {
+    let paths = Paths::default();
+    let socket = UnixListener::from(passing::listen(&paths.node_socket(), SocketType::STREAM, 0o600)?);
+    let incoming = UnixListenerStream::new(tokio::net::UnixListener::from_std(socket)?);
+    Ok(Server::builder().serve_with_incoming(NodeServer::new(NodeApi { router, paths }), incoming).await?)
+}
+
+struct NodeApi {
+    router: Arc<Router>,
+    paths: Paths,
+}
+
+#[tonic::async_trait]
+impl Node for NodeApi {
+    async fn register(&self, request: Request<SandboxRef>) -> Result<Response<Registered>, Status> {
+        let record = records::read(&self.paths.record(SandboxId(request.get_ref().id)));
+        let sandbox = record.map_err(|error| Status::failed_precondition(format!("{error:#}")))?;
+        self.router.register(sandbox).await.map_err(unavailable)?;
+        Ok(Response::new(Registered {}))
+    }
+
+    async fn unregister(&self, request: Request<SandboxRef>) -> Result<Response<Unregistered>, Status> {
+        self.router.unregister(SandboxId(request.get_ref().id)).await.map_err(unavailable)?;
+        Ok(Response::new(Unregistered {}))
+    }
+
+    async fn check(&self, request: Request<SandboxRef>) -> Result<Response<Registered>, Status> {
+        let known = self.router.state.read().sandboxes.contains_key(&SandboxId(request.get_ref().id));
+        known.then(|| Response::new(Registered {})).ok_or_else(|| Status::not_found("the sandbox is not registered"))
+    }
+
+    async fn inspect(&self, _: Request<Question>) -> Result<Response<Answer>, Status> {
+        Err(Status::unimplemented("this router answers no questions"))
+    }
+}
+
+fn unavailable(error: anyhow::Error) -> Status {
+    Status::unavailable(format!("{error:#}"))
+}

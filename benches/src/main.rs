@@ -1,3 +1,121 @@
-//! Benchmarks: the demo, the workloads and the hot paths.
+//! Compares the lane with the host network and the overlay, on the cluster that `KUBECONFIG` names.
 
-fn main() {}
+mod chart;
+mod costs;
+mod load;
+mod measure;
+mod report;
+mod revocation;
+mod stage;
+mod workloads;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::{Args, Parser};
+use hostlane_e2e::{TOOLBOX, Test, in_repository};
+
+use crate::measure::{Figure, Placement, compare};
+use crate::report::Report;
+use crate::stage::{Network, Stage};
+
+#[derive(Parser)]
+#[command(version, about)]
+enum Command {
+    /// Run iperf3, redis-benchmark and a ping-pong between two nodes, and print one table.
+    Demo,
+    /// Run the benchmarks, and write JSON, tables and charts.
+    Run(Run),
+    /// The load generator, which the benchmarks copy into pods.
+    #[command(hide = true, subcommand)]
+    Load(load::Load),
+}
+
+#[derive(Args)]
+struct Run {
+    /// Run only the benchmarks whose names contain one of these.
+    filters: Vec<String>,
+    /// How many times each network takes its turn.
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..100))]
+    rounds: u16,
+    /// The folder for the results.
+    #[arg(long, default_value = "target/bench")]
+    out: PathBuf,
+    /// Also put the results into docs/performance.md, keeping those of benchmarks that were not run.
+    #[arg(long)]
+    publish: bool,
+}
+
+type Benchmark = fn(u16) -> Vec<Figure>;
+
+/// Those that leave the cluster busy for a while come last.
+const OTHERS: [(&str, Benchmark); 4] = [
+    ("revocation", revocation::measure),
+    ("cni-add", costs::cni_add),
+    ("policies-and-services", costs::policies_and_services),
+    ("idle", costs::idle),
+];
+
+fn main() -> Result<()> {
+    match Command::parse() {
+        Command::Demo => demo(),
+        Command::Run(options) => run(&options),
+        Command::Load(load) => load.run(),
+    }
+}
+
+fn demo() -> Result<()> {
+    let test = Test::start();
+    let stage =
+        Stage::set(&test, TOOLBOX, &[Network::Host, Network::Overlay, Network::Lane], &[Placement::Across]);
+    let chosen =
+        workloads::ALL.iter().filter(|workload| ["iperf3", "redis", "ping-pong"].contains(&workload.name));
+    let comparisons: Vec<_> =
+        chosen.map(|workload| compare(&stage, workload, Placement::Across, 9)).collect();
+    println!("\n{}", report::demo(&comparisons));
+    ensure!(
+        comparisons.iter().all(|comparison| comparison.lane_share() > 0.99),
+        "the lane did not carry the lane pods' traffic; `hostlane status` says why"
+    );
+    Ok(())
+}
+
+fn run(options: &Run) -> Result<()> {
+    let wanted =
+        |name: &str| options.filters.is_empty() || options.filters.iter().any(|part| name.contains(part));
+    let names: Vec<_> =
+        workloads::ALL.iter().map(|workload| workload.name).chain(OTHERS.map(|(name, _)| name)).collect();
+    for filter in &options.filters {
+        let known = names.iter().any(|name| name.contains(filter));
+        ensure!(known, "no benchmark's name contains '{filter}'; they are: {}", names.join(", "));
+    }
+
+    let mut report = Report::new();
+    for image in [TOOLBOX, workloads::APPS] {
+        let chosen: Vec<_> =
+            workloads::ALL.iter().filter(|each| each.image == image && wanted(each.name)).collect();
+        if chosen.is_empty() {
+            continue;
+        }
+        let test = Test::start();
+        let stage = Stage::set(&test, image, &Network::available(), &[Placement::Across, Placement::Local]);
+        for workload in chosen {
+            let placements = workload.placements.iter();
+            report
+                .comparisons
+                .extend(placements.map(|&placement| compare(&stage, workload, placement, options.rounds)));
+            report.write(&options.out)?;
+        }
+    }
+    for (name, benchmark) in OTHERS.into_iter().filter(|(name, _)| wanted(name)) {
+        eprintln!("{name}");
+        report.figures.extend(benchmark(options.rounds));
+        report.write(&options.out)?;
+    }
+
+    println!("\n{}\nJSON and charts are in {}.", report.tables(), options.out.display());
+    if options.publish {
+        report.publish(&in_repository("docs"))?;
+    }
+    Ok(())
+}

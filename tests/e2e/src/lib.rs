@@ -12,6 +12,7 @@ mod namespace;
 mod node;
 mod ongoing;
 mod pod;
+mod release;
 mod wait;
 
 pub use agent::{ECHO, Module};
@@ -20,7 +21,8 @@ pub use command::{Output, helm, in_repository, kubectl, lab};
 pub use connection::{Accept, Connection, Counters, End, Outcome, Path, Target, assert_carried};
 pub use namespace::{Namespace, Test};
 pub use node::{Inventory, Usage};
-pub use ongoing::{Held, Traffic, TrafficReport};
+pub use ongoing::{Crowd, Held, Traffic, TrafficReport};
 pub use pod::{MODE, Pod, PodSpec, Process, TOOLBOX, node_shell, pod};
+pub use release::{Release, Undo};
 pub use serde_json::{Value, json};
 pub use wait::{PATIENCE, check, eventually, in_parallel, within};

@@ -133,6 +133,16 @@ impl Namespace {
         pair
     }
 
+    /// Creates a pod that the routers know of, but that the kubelet never starts, for want of a volume.
+    /// Returns the `CNI_ARGS` that name it.
+    pub fn pod_without_sandbox(&self, node: usize) -> String {
+        let volume = json!({"volumes": [{"name": "absent", "configMap": {"name": "absent"}}]});
+        let mount = json!({"volumeMounts": [{"name": "absent", "mountPath": "/absent"}]});
+        let created = self.apply(pod("waiting").on(node).spec(volume).container(mount).0);
+        let uid = text(&created["metadata"]["uid"]);
+        format!("IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME=waiting;K8S_POD_UID={uid}", self.name)
+    }
+
     /// Creates or replaces a NetworkPolicy.
     pub fn policy(&self, name: &str, spec: Value) {
         let metadata = json!({"name": name});

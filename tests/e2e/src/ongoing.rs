@@ -130,3 +130,42 @@ impl<'a> Traffic<'a> {
         report
     }
 }
+
+static CROWD: Module = Module { name: "crowd", source: include_str!("agent/crowd.py"), imports: &[&ECHO] };
+
+/// Any number of idle connections between two pods.
+pub struct Crowd<'a> {
+    ends: [&'a Pod; 2],
+}
+
+impl<'a> Crowd<'a> {
+    const PORT: u16 = 7000;
+
+    pub fn between(client: &'a Pod, server: &'a Pod) -> Self {
+        server.call::<()>(&CROWD, "serve", json!({"host": server.address(), "port": Self::PORT}));
+        Self { ends: [client, server] }
+    }
+
+    /// Closes the earlier connections and opens `count`. Returns how many of them are on the lane.
+    #[track_caller]
+    pub fn gather(&self, count: usize) -> usize {
+        let [client, server] = self.ends;
+        [server, client].iter().for_each(|end| end.call(&CROWD, "disperse", json!({})));
+        client.call::<()>(
+            &CROWD,
+            "gather",
+            json!({"host": server.address(), "port": Self::PORT, "count": count}),
+        );
+        let [near, far] = self.ends.map(|end| end.call::<usize>(&CROWD, "count_host_sockets", json!({})));
+        near.min(far)
+    }
+
+    /// Returns as soon as both ends of every connection are dead.
+    #[track_caller]
+    pub fn await_cut(&self) {
+        let alive = crate::in_parallel(self.ends, |end| {
+            end.call::<usize>(&CROWD, "await_deaths", json!({"seconds": 30}))
+        });
+        assert_eq!(alive, [0, 0], "sockets are still alive in the client and the server");
+    }
+}

@@ -7,9 +7,9 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::agent::{Agent, Module, PROGRAMS};
+use crate::agent::{Agent, ECHO, Module, PROGRAMS};
 use crate::api::{self, items, text};
-use crate::cluster::nodes;
+use crate::cluster::{any_address, nodes};
 use crate::command::Output;
 use crate::connection::Path;
 use crate::wait::{PATIENCE, check, eventually, within};
@@ -81,6 +81,14 @@ impl PodSpec {
 
     pub fn command(self, argv: &[&str]) -> Self {
         self.container(json!({"command": argv}))
+    }
+
+    /// Runs the echo server from the start, which goes on serving until its grace period is over.
+    pub fn serving(self, port: u16) -> Self {
+        let serve = format!("serve('{}', {port}, 'epoll'); threading.Event().wait()", any_address());
+        let probe = json!({"tcpSocket": {"port": port}, "periodSeconds": 1});
+        self.command(&["python3", "-S", "-c", &format!("{}\n{serve}", ECHO.source)])
+            .container(json!({"startupProbe": probe}))
     }
 
     /// Meets the Pod Security standard of that name.

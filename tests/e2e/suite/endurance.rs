@@ -1,6 +1,10 @@
 //! The tests of `e2e` that repeat something, with their full counts.
 
 mod churn;
+mod restarts;
+mod scene;
+mod soak;
+mod sockets;
 
 const fn scale(_quick: usize, long: usize) -> usize {
     long

@@ -1,0 +1,121 @@
+//! The nodes and the network between them misbehave.
+
+use std::time::{Duration, Instant};
+
+use hostlane_e2e::*;
+
+use crate::scene::{Scene, replace};
+
+const LANE_PORTS: &str = "61000-64999";
+
+fn from_node(node: usize) -> String {
+    let address = nodes()[node].address;
+    format!("{} saddr {address}", if address.is_ipv4() { "ip" } else { "ip6" })
+}
+
+#[test]
+fn a_partition_between_nodes_heals() {
+    let scene = Scene::set();
+    scene.survive(|| {
+        let _cut = [0, 1]
+            .map(|node| scene.shells[node].firewall("prerouting", &format!("{} drop", from_node(1 - node))));
+        // Long enough for every lease to run out.
+        let began = Instant::now();
+        while began.elapsed() < Duration::from_secs(4) {
+            scene.client.await_failure(scene.server.at(80), "ETIMEDOUT");
+        }
+    });
+}
+
+#[test]
+fn a_firewall_that_harms_only_the_lane_moves_the_peer_to_the_overlay_until_it_heals() {
+    let scene = Scene::set();
+    let address = scene.server.at(80);
+    for harm in ["drop", "tcp flags syn reset tcp option 254"] {
+        scene.survive(|| {
+            let _firewall = scene.shells[1].firewall("prerouting", &format!("tcp dport {LANE_PORTS} {harm}"));
+            scene.client.await_path(address, Path::Overlay);
+            let paths: Vec<_> = scene.client.connect_many(address, 50).iter().map(Connection::path).collect();
+            assert_eq!(paths, [Path::Overlay; 50], "under '{harm}'");
+        });
+    }
+}
+
+#[test]
+fn the_lane_works_under_syn_cookies() {
+    let scene = Scene::set();
+    let node = &scene.shells[1];
+    let cookies_sent = || -> u64 {
+        node.sh("nstat -asz TcpExtSyncookiesSent | awk 'NR == 2 { print $2 }'").trim().parse().unwrap()
+    };
+    scene.ride_out(|| {
+        let (original, before) = (node.sh("sysctl -n net.ipv4.tcp_syncookies"), cookies_sent());
+        let _restore = Undo::by(|| drop(node.sh(&format!("sysctl -w net.ipv4.tcp_syncookies={original}"))));
+        node.sh("sysctl -w net.ipv4.tcp_syncookies=2");
+        for connection in scene.client.connect_many(scene.server.at(80), 100) {
+            assert_eq!((connection.path(), connection.server.peer), (Path::Lane, connection.client.local));
+        }
+        assert!(cookies_sent() >= before + 100);
+    });
+}
+
+#[test]
+fn flushed_rules_and_routes_and_a_forward_policy_of_drop_are_put_right() {
+    let scene = Scene::set();
+    let (node, address) = (&scene.shells[1], scene.server.at(80));
+    let lane = Held::open(&scene.client, &scene.server, address, Path::Lane);
+    let policy =
+        |verdict| drop(node.sh(&format!("iptables -P FORWARD {verdict}; ip6tables -P FORWARD {verdict}")));
+    let _restore = Undo::by(|| policy("ACCEPT"));
+    let await_order = || {
+        scene.opted_out.await_path(address, Path::Overlay);
+        scene.stranger.await_failure(address, "ETIMEDOUT");
+    };
+    for damage in [
+        "nft delete table inet hostlane",
+        "ip -4 route flush dev hostlane.vx; ip -6 route flush dev hostlane.vx",
+        "ip link delete hostlane.vx",
+    ] {
+        node.sh(damage);
+        eventually("the table to return", || {
+            check(node.run(&["nft", "list table inet hostlane"]).status == 0, damage)
+        });
+        await_order();
+    }
+    policy("DROP");
+    await_order();
+    lane.assert_alive();
+}
+
+#[test]
+fn corrupt_state_files_cost_other_pods_nothing_and_the_damaged_pod_can_be_recreated() {
+    let scene = Scene::set();
+    let [damaged] = scene.test.pods([pod("damaged")]);
+    scene.ride_out(|| {
+        scene.shells[0].sh(r#"cd /proc/1/root/var/lib/hostlane
+            for file in *.json $(grep -l damaged records/*); do echo '{"vers' >$file; done"#);
+        replace(Component::Router);
+        damaged.delete();
+        scene.test.pods([pod("damaged")])[0].await_path(scene.server.at(80), Path::Lane);
+    });
+}
+
+#[test]
+fn past_the_lane_ports_or_a_pods_sockets_connections_take_the_overlay() {
+    let test = Test::exclusive();
+    let _small = Release::change("lane.ports=61000-61015,lane.maxPodSockets=200");
+    let [client, server] = test.pair();
+    client.await_path(server.at(80), Path::Lane);
+
+    let crowd = Crowd::between(&client, &server);
+    assert!((1..=200).contains(&crowd.gather(400)));
+    crowd.gather(0);
+    client.await_path(server.at(80), Path::Lane);
+
+    let reach = |port| {
+        server.serve(port);
+        client.connect(server.at(port)).path()
+    };
+    let paths: Vec<_> = (100..130).map(reach).collect();
+    assert!(paths.contains(&Path::Lane) && paths[16..] == [Path::Overlay; 14], "{paths:?}");
+}

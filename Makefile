@@ -18,7 +18,7 @@ suite = $(CARGO) test $(WORKSPACE) --test $(1) --no-run && \
 	MAKEFLAGS= LAB_NAME=$${LAB_NAME:-$(1)} $(LAB)/with cargo test $(WORKSPACE) --offline --test $(1) -- $(2) $(ARGS)
 
 .PHONY: help build packages lab-tools lab-runtime lab-ready lab-up lab-reload lab-down \
-	demo bench test test-unit test-e2e test-apps test-endurance test-kernel \
+	demo bench test test-unit test-e2e test-families test-apps test-endurance test-kernel \
 	e2e-kind lint manifests image chart
 
 help: ## List the targets
@@ -35,9 +35,7 @@ demo: lab-ready ## Compare host network, overlay and lane on a two-node cluster
 bench: lab-ready ## Run the full benchmarks; ARGS go to hostlane-bench
 	@LAB_NAME=$${LAB_NAME:-bench} $(LAB)/with $(TARGET)/release/hostlane-bench run $(ARGS)
 
-test: lab-ready ## Run the unit, namespace and end-to-end tests
-	@$(MAKE) --no-print-directory test-unit
-	@$(MAKE) --no-print-directory test-e2e
+test: lab-ready test-unit test-e2e test-families ## Run the unit, namespace and end-to-end tests
 
 test-unit: build packages ## Run the tests that need no cluster
 	@scripts/setup cnitool
@@ -45,7 +43,12 @@ test-unit: build packages ## Run the tests that need no cluster
 
 test-e2e: lab-ready ## Run the end-to-end tests on a lab of their own; ARGS select tests
 	@scripts/setup cnitool
-	$(call suite,e2e)
+	$(call suite,e2e,--test-threads 4)
+
+test-families: lab-ready ## Run the address-family tests on IPv6 and dual-stack labs
+	export LAB_FAMILY=ipv6; $(call suite,e2e,families::)
+	export LAB_FAMILY=dual; $(call suite,e2e,families::)
+	export LAB_FAMILY=dual LAB_NODE_FAMILY=ipv4; $(call suite,e2e,families::)
 
 test-apps: lab-ready ## Run real applications and CPython's socket tests
 	@$(LAB)/images/build apps >/dev/null
@@ -86,7 +89,8 @@ e2e-kind: packages ## Run the end-to-end tests on a three-node kind cluster; ARG
 	@$(TOGETHER) lab-tools build
 	@scripts/setup kind
 	$(CARGO) test $(WORKSPACE) --test e2e --no-run
-	MAKEFLAGS= tests/e2e/kind/with cargo test $(WORKSPACE) --offline --test e2e -- --skip lab:: $(ARGS)
+	MAKEFLAGS= tests/e2e/kind/with cargo test $(WORKSPACE) --offline --test e2e -- \
+		--test-threads 4 --skip lab:: $(ARGS)
 
 lint: ## Check formatting, lints, the chart and the rendered manifests
 	@scripts/setup build helm lint

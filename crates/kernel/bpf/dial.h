@@ -10,9 +10,9 @@
 #define AF_INET 2
 #define AF_INET6 10
 
-// As hostlane_wire::refusal reads them.
-#define REFUSAL_NO_GRANT 3000
-#define REFUSAL_STEER 3100
+// As hostlane_wire::refusal reads them. They lie above every errno, and below the kernel's internal codes.
+#define REFUSAL_NO_GRANT 300
+#define REFUSAL_STEER 310
 #define STEER_SLOTS 120
 
 static __always_inline bool within_quota(__u64 sandbox)

@@ -1,5 +1,7 @@
 //! Listing and destroying TCP sockets through the kernel's `sock_diag`.
 
+mod ordinary;
+
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd};
@@ -17,6 +19,7 @@ use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 use zerocopy::FromBytes;
 
+pub use self::ordinary::TcpConnection;
 use crate::guard::map::Map;
 use crate::guard::records::Tag;
 use crate::socket::TcpInfo;

@@ -72,7 +72,8 @@ pub fn pins() -> PathBuf {
     on_node(BPFFS).join("hostlane")
 }
 
-fn on_node(path: &str) -> PathBuf {
+/// An absolute path of the node's.
+pub fn on_node(path: &str) -> PathBuf {
     PathBuf::from(format!("{ROOT}{path}"))
 }
 

@@ -1,11 +1,12 @@
 //! Removing every trace of hostlane from a node.
 
 use std::fs;
+use std::io::ErrorKind;
 
 use anyhow::Context;
 use hostlane_api::http;
-use hostlane_kernel::host::Site;
-use hostlane_model::paths::Paths;
+use hostlane_kernel::host::{self, Site};
+use hostlane_model::paths::{RUN_DIR, STATE_DIR};
 use prometheus_client::registry::Registry;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -20,7 +21,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         lane::dismantle().context("ending the lane"),
         Site::remove().context("removing the guard"),
         overlay::uninstall(&config).await,
-        empty_run_dir(),
+        remove_folders(),
     ];
     outcomes.into_iter().collect::<anyhow::Result<()>>()?;
     tracing::info!("hostlane has been removed from this node");
@@ -30,7 +31,10 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The folder itself is a mount point here.
-fn empty_run_dir() -> anyhow::Result<()> {
-    fs::read_dir(Paths::default().run)?.try_for_each(|entry| Ok(fs::remove_file(entry?.path())?))
+/// From the node's side, since in this container both are mount points.
+fn remove_folders() -> anyhow::Result<()> {
+    [RUN_DIR, STATE_DIR].into_iter().try_for_each(|folder| match fs::remove_dir_all(host::on_node(folder)) {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(error).context(format!("removing {folder}")),
+        _ => Ok(()),
+    })
 }

@@ -1,7 +1,7 @@
 //! How the guard refuses a `connect`: with an errno that no system call returns by itself.
 
-const NO_GRANT: i32 = 3000;
-const STEER_BASE: i32 = 3100;
+const NO_GRANT: i32 = 300;
+const STEER_BASE: i32 = 310;
 
 /// A SYN to a ClusterIP with this TTL, plus a backend's index, is sent to that backend.
 pub const STEER_TTL_BASE: u8 = 130;

@@ -58,7 +58,8 @@ fn install(site: &Site, extent: Extent) -> libbpf_rs::Result<()> {
 
 fn load_object(pins: &Path, extent: Extent) -> libbpf_rs::Result<Object> {
     let mut object = ObjectBuilder::default().open_memory(OBJECT)?;
-    for mut map in object.maps_mut() {
+    // The compiler's own sections, such as .rodata, belong to one load.
+    for mut map in object.maps_mut().filter(|map| !map.name().as_encoded_bytes().contains(&b'.')) {
         map.set_pin_path(map_path(pins, &map.name().to_string_lossy()))?;
     }
     for mut program in object.progs_mut() {
@@ -72,7 +73,8 @@ fn load_object(pins: &Path, extent: Extent) -> libbpf_rs::Result<Object> {
 }
 
 fn attach(program: &ProgramMut<'_>, cgroup: &Path, pin: &Path) -> libbpf_rs::Result<()> {
-    if let Ok(mut link) = Link::open(pin) {
+    if pin.exists() {
+        let mut link = Link::open(pin)?;
         // This fails if the cgroup was removed, which left the link attached to nothing.
         if link.update_prog(program).is_ok() {
             return Ok(());

@@ -1,0 +1,52 @@
+//! Listing a namespace's ordinary TCP connections, as `ss` does.
+
+use std::collections::HashSet;
+
+use super::*;
+
+#[derive(Clone, Debug)]
+pub struct TcpConnection {
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+    /// Whether something listens on its local port.
+    pub accepted: bool,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+    pub round_trip: Duration,
+}
+
+impl SocketDiag {
+    pub fn connections(&mut self) -> io::Result<Vec<TcpConnection>> {
+        let (mut listening, mut connections) = (HashSet::new(), Vec::new());
+        for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
+            let states = StateFlags::all() - StateFlags::TIME_WAIT - StateFlags::CLOSE;
+            let request =
+                InetRequest { extensions: ExtensionFlags::INFO, states, ..request_for(family, socket_id) };
+            let dump = self.call(SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, &request, &[], |response| {
+                match response.header.socket_id {
+                    SocketId { destination_port: 0, source_port, .. } => drop(listening.insert(source_port)),
+                    _ => connections.push(connection(response)),
+                }
+            });
+            dump.or_else(|error| if is_gone(&error) { Ok(()) } else { Err(error) })?;
+        }
+        connections.iter_mut().for_each(|it| it.accepted = listening.contains(&it.local.port()));
+        Ok(connections)
+    }
+}
+
+fn connection(response: InetResponse) -> TcpConnection {
+    let info = response.nlas.iter().find_map(|attribute| match attribute {
+        Nla::TcpInfo(bytes) => Some(TcpInfo::from_prefix(bytes)),
+        _ => None,
+    });
+    let (id, info) = (response.header.socket_id, info.unwrap_or_default());
+    TcpConnection {
+        local: SocketAddr::new(id.source_address.to_canonical(), id.source_port),
+        peer: SocketAddr::new(id.destination_address.to_canonical(), id.destination_port),
+        accepted: false,
+        bytes_sent: info.bytes_acked,
+        bytes_received: info.bytes_received,
+        round_trip: Duration::from_micros(info.round_trip_micros.into()),
+    }
+}

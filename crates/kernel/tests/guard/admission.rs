@@ -1,0 +1,51 @@
+//! Which SYNs a companion completes a handshake for.
+
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::os::fd::AsRawFd;
+
+use hostlane_kernel::socket::set_option;
+use rustix::io::Errno;
+
+use crate::rig::*;
+
+fn connect_as_the_node(rig: &Rig) -> Result<TcpStream, ErrorKind> {
+    TcpStream::connect_timeout(&SocketAddr::new(rig.node, LANE_PORT), BRIEFLY).map_err(|error| error.kind())
+}
+
+#[test]
+fn a_syn_without_the_option_is_refused_even_from_the_node_itself() {
+    let rig = Rig::new();
+    assert_eq!(connect_as_the_node(&rig).unwrap_err(), ErrorKind::ConnectionRefused);
+}
+
+#[test]
+fn a_ticket_holds_only_for_its_own_door_from_its_own_node_until_it_is_removed() {
+    let rig = Rig::new();
+    rig.set_ticket(|ticket| ticket.door += 1);
+    assert_eq!(rig.dial().unwrap_err(), Errno::CONNREFUSED, "the lane port has been reused");
+    rig.set_ticket(|ticket| ticket.client_node = "127.0.0.2".parse::<IpAddr>().unwrap().into());
+    assert_eq!(rig.dial().unwrap_err(), Errno::CONNREFUSED, "another node has the ticket");
+    rig.guard.tickets.remove(&TICKET);
+    assert_eq!(rig.dial().unwrap_err(), Errno::CONNREFUSED, "policy has changed");
+    assert!(rig.accept_within(BRIEFLY).is_none());
+    rig.set_ticket(|_| ());
+    rig.connection();
+}
+
+#[test]
+fn a_pod_that_strips_its_companions_program_admits_nobody() {
+    let rig = Rig::new();
+    let strip = || set_option(&rig.companion, libc::SOL_SOCKET, libc::SO_DETACH_REUSEPORT_BPF, 0);
+    assert!(strip().is_err());
+    // As a 32-bit system call could, on a kernel without BPF LSM.
+    let descriptor = rig.companion.as_raw_fd();
+    let tag = rig.guard.tags.get(&descriptor).unwrap();
+    rig.guard.tags.remove(&descriptor);
+    strip().unwrap();
+    rig.guard.tags.insert(&descriptor, &tag).unwrap();
+
+    assert_eq!(connect_as_the_node(&rig).unwrap_err(), ErrorKind::TimedOut);
+    rig.remove("admit");
+    connect_as_the_node(&rig).unwrap();
+}

@@ -6,6 +6,7 @@ mod churn;
 mod eligibility;
 mod families;
 mod faults;
+mod inspection;
 mod lab;
 mod lane;
 mod load;

@@ -1,0 +1,9 @@
+//! Real applications, unmodified and under load. The nodes need the image of lab/images/apps.
+
+mod cpython;
+mod databases;
+#[path = "../load.rs"]
+mod load;
+mod web;
+
+const IMAGE: &str = "hostlane.test/apps:dev";

@@ -1,0 +1,148 @@
+//! A program cannot tell the lane from the overlay by its socket calls.
+
+use std::fs;
+use std::process::Command;
+
+use hostlane_e2e::*;
+
+static PARTNER: Module = Module { name: "partner", source: include_str!("partner.py"), imports: &[] };
+static DIFFERENTIAL: Module =
+    Module { name: "differential", source: include_str!("differential.py"), imports: &[&PARTNER] };
+
+const CASES: [&str; 4] = ["cases/support.c", "cases/clients.c", "cases/listeners.c", "cases/processes.c"];
+/// As in cases/support.h.
+const WRONG_PATH: i32 = 3;
+/// A busy machine can make the router late, and then the overlay is the right answer.
+const ATTEMPTS_AT_THE_PATH: usize = 5;
+
+/// A pod to run programs in, and one on another node that answers them.
+struct Stage {
+    subject: Pod,
+    partner: Pod,
+    path: Path,
+}
+
+impl Stage {
+    fn new(test: &Test, path: Path, customise: impl Fn(PodSpec) -> PodSpec) -> Self {
+        let named = |role| pod(&format!("{role}-{path:?}").to_lowercase()).path(path);
+        let [subject, partner] = test.pods([customise(named("subject")), named("partner").on(1)]);
+        partner.call::<()>(&PARTNER, "serve", json!({"host": partner.address()}));
+        for (client, server) in [(&subject, &partner), (&partner, &subject)] {
+            server.serve(80);
+            client.await_path(server.at(80), path);
+        }
+        Self { subject, partner, path }
+    }
+
+    fn both(test: &Test) -> Vec<Self> {
+        in_parallel([Path::Overlay, Path::Lane], |path| Self::new(test, path, |spec| spec))
+    }
+
+    fn run_case(&self, environment: &[&str], program: &str, case: &str) -> Output {
+        let partner = format!("PARTNER={}", self.partner.address());
+        let lane: &[&str] = if self.path == Path::Lane { &["LANE=1"] } else { &[] };
+        let argv = [&["env", &partner], lane, environment, &[program, case]].concat();
+        let attempts = std::iter::repeat_with(|| self.subject.run(&argv));
+        let mut settled = attempts.take(ATTEMPTS_AT_THE_PATH - 1).filter(|run| run.status != WRONG_PATH);
+        settled.next().unwrap_or_else(|| self.subject.run(&argv))
+    }
+
+    /// Describes each case that failed.
+    fn run_cases(&self, program: &str) -> Vec<String> {
+        let cases = self.subject.run(&[program]).success();
+        assert_ne!(cases, "");
+        let failure = |case| {
+            let Output { status, stderr, .. } = self.run_case(&[], program, case);
+            (status != 0).then(|| format!("{program} {case} on the {:?}: {status}: {stderr}", self.path))
+        };
+        cases.lines().filter_map(failure).collect()
+    }
+}
+
+fn compile(compiler: &str, flags: &str, sources: &[&str]) -> Vec<u8> {
+    let (folder, here) = (tempfile::tempdir().unwrap(), in_repository("tests/e2e/suite/sockets"));
+    let program = folder.path().join("program");
+    let mut command = Command::new(compiler);
+    command.args(["-O1", "-Wall", "-Werror", "-Wl,-z,now", "-s", "-o"]).arg(&program).args(flags.split(' '));
+    Output::of(command.args(sources.iter().map(|source| here.join(source)))).success();
+    fs::read(program).unwrap()
+}
+
+fn cases_for_glibc() -> Vec<u8> {
+    compile("cc", "-pthread -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 -D_FILE_OFFSET_BITS=64", &CASES)
+}
+
+/// The overlay's run shows that the cases expect what Linux does.
+#[test]
+fn every_case_holds_on_both_paths_under_glibc_and_musl() {
+    let loader = format!("/lib/ld-musl-{}.so.1", std::env::consts::ARCH);
+    let files = [
+        ("/tmp/glibc", cases_for_glibc()),
+        ("/tmp/musl", compile("musl-gcc", "-pthread", &CASES)),
+        (&loader, fs::read(&loader).unwrap()),
+    ];
+    let test = Test::start();
+    let failures = in_parallel(Stage::both(&test), |stage| {
+        files.iter().for_each(|(path, contents)| stage.subject.write(path, contents));
+        [stage.run_cases("/tmp/glibc"), stage.run_cases("/tmp/musl")].concat()
+    });
+    let failures = failures.concat();
+    assert!(failures.is_empty(), "\n{}", failures.join("\n"));
+}
+
+#[test]
+fn the_shim_loads_beside_anything_and_into_anything() {
+    let test = Test::start();
+    let preloading = json!({"env": [{"name": "LD_PRELOAD", "value": "libm.so.6"}]});
+    let stage = Stage::new(&test, Path::Lane, |spec| spec.container(preloading.clone()));
+    let subject = &stage.subject;
+    let preload = subject.sh("printf %s $LD_PRELOAD");
+    let shim = preload.strip_prefix("libm.so.6:").expect("the pod's own library comes first");
+
+    subject.write("/tmp/cases", cases_for_glibc());
+    subject.write("/tmp/own.so", compile("cc", "-shared -fPIC", &["own_preload.c"]));
+    for order in [format!("LD_PRELOAD=/tmp/own.so:{shim}"), format!("LD_PRELOAD={shim}:/tmp/own.so")] {
+        let output = stage.run_case(&[&order], "/tmp/cases", "connect_keeps_errno_and_flags").success();
+        assert!(output.contains("wrapped"), "{order}");
+    }
+
+    // A library that needs no other and names no symbol version loads under any libc, however old.
+    assert_eq!(
+        subject.sh(&format!("LD_PRELOAD= ldd {shim}; grep -c GLIBC_ {shim} || :")),
+        "\tstatically linked\n0\n"
+    );
+    subject.write("/tmp/bare", compile("cc", "-nostdlib -fPIE -pie", &["no_libc.c"]));
+    let bare = subject.run(&["env", &format!("LD_PRELOAD={shim}"), "/tmp/bare"]);
+    assert_eq!((bare.status, &*bare.stderr), (42, ""));
+
+    subject.sh("install -m 4755 /usr/bin/id /usr/bin/setuid-id");
+    let setuid =
+        subject.run(&["setpriv", "--reuid=1000", "env", &format!("LD_PRELOAD={shim}"), "setuid-id", "-u"]);
+    assert_eq!((&*setuid.stdout, &*setuid.stderr), ("0\n", ""));
+}
+
+#[test]
+fn random_sequences_of_socket_calls_give_the_same_results_on_both_paths() {
+    let test = Test::start();
+    let stages = Stage::both(&test);
+    let (mut host_sockets, mut differences) = (0, Vec::new());
+    let seeds = crate::scale(40, 1500);
+    for seed in 0..seeds {
+        let traces: Vec<(Vec<String>, usize)> = in_parallel(&stages, |Stage { subject, partner, .. }| {
+            let arguments =
+                json!({"seed": seed, "steps": 80, "own": subject.address(), "partner": partner.address()});
+            subject.call(&DIFFERENTIAL, "trace", arguments)
+        });
+        let [(overlay, 0), (lane, on_lane)] = &traces[..] else { panic!("an opted-out pod took the lane") };
+        host_sockets += on_lane;
+        if let Some(step) = overlay.iter().zip(lane).position(|(overlay, lane)| overlay != lane) {
+            let before = overlay[..step].join("\n  ");
+            differences.push(format!(
+                "seed {seed}:\n  {before}\noverlay: {}\nlane:    {}",
+                overlay[step], lane[step]
+            ));
+        }
+    }
+    assert!(differences.is_empty(), "{}", differences.join("\n\n"));
+    assert!(host_sockets > 2 * seeds, "only {host_sockets} connections took the lane");
+}

@@ -24,6 +24,7 @@ hooks! {
     setsockopt(fd, level, name, value, length) = SETSOCKOPT, SYS_setsockopt;
     connect(fd, address, length) = CONNECT, SYS_connect;
     listen(fd, backlog) = LISTEN, SYS_listen;
+    shutdown(fd, how) = SHUTDOWN, SYS_shutdown;
     accept(fd, address, length) = ACCEPT, SYS_accept;
     accept4(fd, address, length, flags) = ACCEPT4, SYS_accept4;
     epoll_ctl(epoll, operation, fd, event) = EPOLL_CTL, SYS_epoll_ctl;
@@ -42,6 +43,7 @@ fn handler(number: c_long) -> Option<fn(&Call) -> Outcome> {
         libc::SYS_setsockopt => on_setsockopt,
         libc::SYS_connect => connect::connect,
         libc::SYS_listen => listener::listen,
+        libc::SYS_shutdown => on_shutdown,
         libc::SYS_accept | libc::SYS_accept4 => accept::accept,
         libc::SYS_epoll_ctl => on_epoll_ctl,
         libc::SYS_close => on_close,
@@ -111,6 +113,12 @@ fn on_setsockopt(call: &Call) -> Outcome {
         listener::mirror_option(call);
     }
     result.into()
+}
+
+fn on_shutdown(call: &Call) -> Outcome {
+    // On a socket that never connected the call fails, and yet takes effect.
+    socket::keep_on_overlay(call.fd(0));
+    listener::shutdown(call)
 }
 
 fn on_epoll_ctl(call: &Call) -> Outcome {

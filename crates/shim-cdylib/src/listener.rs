@@ -111,10 +111,22 @@ impl Listener {
 pub fn listen(call: &Call) -> Outcome {
     let (fd, result) = (call.fd(0), call.run());
     if let Some(listener) = result.ok().and_then(|_| Listener::at(fd)) {
-        // Even for a known listener: its backlog may have changed, or it may have been shut down.
+        // Even for a known listener: its backlog may have changed.
         listener.ask_again();
         listener.attach(fd);
     }
+    result.into()
+}
+
+/// The guard notices when a listener closes, but not when it is shut down: show it to the router again.
+pub fn shutdown(call: &Call) -> Outcome {
+    let fd = call.fd(0);
+    let Some(listener) = Listener::known(fd).filter(|listener| listener.tcp.load(Relaxed)) else {
+        return Outcome::Pass;
+    };
+    let result = call.run();
+    listener.ask_again();
+    listener.attach(fd);
     result.into()
 }
 

@@ -14,15 +14,16 @@ enum Role {
     Inherited,
     /// The same, but it reads back doubled, and setting it ends autotuning: this bit of `SO_BUF_LOCK`.
     Buffer(u8),
-    /// Copied to a client's socket. On a listener it is about the pod's port, not the companion's.
-    Binding,
+    /// Copied to a client's socket. A listener's connections do not inherit it.
+    ClientOnly,
     /// Means nothing to a companion, and keeps a client on the overlay.
     ListenerOnly,
 }
 
-use Role::{Binding, Buffer, Inherited, ListenerOnly};
+use Role::{Buffer, ClientOnly, Inherited, ListenerOnly};
 
-/// `IP_TOS` comes before `SO_PRIORITY`, which it overwrites.
+/// `IP_TOS` comes before `SO_PRIORITY`, which it overwrites. Those that would affect the node, such as
+/// `SO_REUSEPORT`, the guard only pretends to set.
 const KNOWN: [(c_int, c_int, Role); 32] = [
     (TCP, libc::TCP_NODELAY, Inherited),
     (TCP, libc::TCP_CORK, Inherited),
@@ -43,18 +44,18 @@ const KNOWN: [(c_int, c_int, Role); 32] = [
     (IP, libc::IP_TOS, Inherited),
     (IP, libc::IP_FREEBIND, ListenerOnly),
     (IPV6, libc::IPV6_TCLASS, Inherited),
-    (IPV6, libc::IPV6_V6ONLY, Binding),
+    (IPV6, libc::IPV6_V6ONLY, Inherited),
     (SOCKET, libc::SO_KEEPALIVE, Inherited),
     (SOCKET, libc::SO_LINGER, Inherited),
     (SOCKET, libc::SO_OOBINLINE, Inherited),
     (SOCKET, libc::SO_RCVLOWAT, Inherited),
     (SOCKET, libc::SO_RCVTIMEO, Inherited),
     (SOCKET, libc::SO_SNDTIMEO, Inherited),
-    (SOCKET, libc::SO_PRIORITY, Inherited),
+    (SOCKET, libc::SO_PRIORITY, ClientOnly),
     (SOCKET, libc::SO_SNDBUF, Buffer(1)),
     (SOCKET, libc::SO_RCVBUF, Buffer(2)),
-    (SOCKET, libc::SO_REUSEADDR, Binding),
-    (SOCKET, libc::SO_REUSEPORT, Binding),
+    (SOCKET, libc::SO_REUSEADDR, Inherited),
+    (SOCKET, libc::SO_REUSEPORT, Inherited),
     (SOCKET, libc::SO_INCOMING_CPU, ListenerOnly),
 ];
 
@@ -93,7 +94,7 @@ impl Options {
         let differing = KNOWN.iter().enumerate().filter(|&(_, &(level, name, role))| match role {
             Inherited => Value::read(listener, level, name) != Value::read(companion, level, name),
             Buffer(lock) => locks & c_int::from(lock) != 0,
-            Binding | ListenerOnly => false,
+            ClientOnly | ListenerOnly => false,
         });
         Self(differing.fold(0, |bits, (index, _)| bits | 1 << index))
     }

@@ -24,7 +24,7 @@ SO_NETNS_COOKIE = 71
 PATIENCE = 10_000
 ESTABLISHED, LISTENING = 1, 10
 
-# Each with the values to try, bad ones among them.
+# Each with the values to try, bad ones among them. Those with none are only read.
 OPTIONS: dict[str, tuple[int, list[int]]] = {
     "TCP_NODELAY": (IPPROTO_TCP, [0, 1]),
     "TCP_KEEPIDLE": (IPPROTO_TCP, [0, 30, 600]),
@@ -43,8 +43,8 @@ OPTIONS: dict[str, tuple[int, list[int]]] = {
     "SO_SNDBUF": (SOL_SOCKET, [8192, 65536]),
     "IP_TOS": (IPPROTO_IP, [0, 0x10, 0x28]),
     "IP_TTL": (IPPROTO_IP, [0, 33]),
-    "SO_ERROR": (SOL_SOCKET, [0]),
-    "SO_ACCEPTCONN": (SOL_SOCKET, [0]),
+    "SO_ERROR": (SOL_SOCKET, []),
+    "SO_ACCEPTCONN": (SOL_SOCKET, []),
 }
 # Until a program sets them, the kernel tunes these to the path.
 TUNED = ("SO_RCVBUF", "SO_SNDBUF")
@@ -165,7 +165,7 @@ class Sequence:
         return it.recv(16)
 
     def set_option(self, it: socket.socket) -> object:
-        name = self.random.choice(list(OPTIONS))
+        name = self.random.choice([name for name in OPTIONS if OPTIONS[name][1]])
         level, values = OPTIONS[name]
         value = self.random.choice(values)
         self.record.append(f"{name} to {value}")

@@ -170,7 +170,7 @@ CASE(bad_arguments_get_the_kernels_errors)
 	FAILS(connect(-1, &echo.any, echo.length), EBADF);
 	FAILS(connect(open("/dev/null", O_RDONLY), &echo.any, echo.length), ENOTSOCK);
 	FAILS(accept(tcp(0), NULL, NULL), EINVAL);
-	FAILS(accept4(listener(0), NULL, NULL, -1), EINVAL);
+	FAILS(syscall(SYS_accept4, listener(0), NULL, NULL, -1), EINVAL);
 	FAILS(epoll_ctl(epoll_create1(0), EPOLL_CTL_ADD, tcp(0), NULL), EFAULT);
 	FAILS(close(1 << 30), EBADF);
 }

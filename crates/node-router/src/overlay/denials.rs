@@ -8,11 +8,9 @@ use hostlane_model::sandbox::SandboxId;
 use netlink_packet_core::NetlinkPayload;
 use netlink_packet_netfilter::nflog::{ConfigCmd, ConfigMode, PacketNla, ULogMessage, config_request};
 use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tracing::warn;
 
-use super::netfilter;
+use super::{netfilter, watch};
 use crate::audit::{Audit, Path, direction_label};
 use crate::state::SharedState;
 
@@ -39,12 +37,11 @@ async fn listen(state: &SharedState, audit: &Audit) -> io::Result<()> {
     let settings = vec![ConfigCmd::Bind.into(), ConfigMode::PACKET_MAX.into()];
     netfilter::call(&socket, config_request(NetfilterProtoFamily::Unspec, GROUP, settings), drop)?;
     socket.set_no_enobufs(true)?;
-    socket.set_non_blocking(true)?;
-    let socket = AsyncFd::new(socket)?;
+    let socket = watch::asynchronous(&socket)?;
     let mut datagram = Vec::with_capacity(netfilter::DATAGRAM);
     loop {
         datagram.clear();
-        socket.async_io(Interest::READABLE, |socket| socket.recv(&mut datagram, 0)).await?;
+        socket.recv_buf(&mut datagram).await?;
         for (id, attempt) in netfilter::payloads(&datagram).filter_map(denial) {
             if let Some(sandbox) = state.read().sandboxes.get(&id) {
                 audit.denied(Path::Overlay, sandbox.clone(), attempt, None);

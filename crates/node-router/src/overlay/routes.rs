@@ -53,7 +53,7 @@ pub async fn reconcile(netlink: &Handle, topology: &Topology, tunnel: u32, links
     for message in own_routes(netlink).await? {
         match read_route(&message) {
             Some((destination, route)) if routes.get(&destination) == Some(&route) => {
-                drop(routes.remove(&destination))
+                routes.remove(&destination);
             }
             Some((destination, _)) if routes.contains_key(&destination) => {}
             _ => stale_routes.push(message),

@@ -117,7 +117,7 @@ async fn assign_addresses(
             continue;
         }
         match missing.iter().position(|wanted| holds(&present, *wanted)) {
-            Some(position) => drop(missing.swap_remove(position)),
+            Some(position) => _ = missing.swap_remove(position),
             None => netlink.address().del(present).execute().await?,
         }
     }

@@ -1,11 +1,12 @@
 //! Notices when anything, this router included, changes the node's routes or rules.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use netlink_sys::Socket;
 use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
-use tokio::io::unix::AsyncFd;
+use tokio::net::UnixDatagram;
 use tokio::time::{Instant, sleep_until};
 
 /// However busy the node's other programs are, they cause no more inspections than one per this time.
@@ -17,7 +18,7 @@ pub struct Disturbances {
 }
 
 pub struct Subscription {
-    socket: AsyncFd<Socket>,
+    socket: UnixDatagram,
     /// Whether a datagram matters, by the type of its first message.
     matters: fn(u16) -> bool,
     quiet_until: Instant,
@@ -45,26 +46,29 @@ impl Subscription {
     fn new(protocol: isize, groups: &[u32], matters: fn(u16) -> bool) -> io::Result<Self> {
         let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;
-        socket.set_non_blocking(true)?;
         groups.iter().try_for_each(|group| socket.add_membership(*group))?;
-        Ok(Self { socket: AsyncFd::new(socket)?, matters, quiet_until: Instant::now() })
+        Ok(Self { socket: asynchronous(&socket)?, matters, quiet_until: Instant::now() })
     }
 
     /// Waits for a change. Cancelling it loses none.
     pub async fn next(&mut self) {
         sleep_until(self.quiet_until).await;
-        while let Ok(mut readable) = self.socket.readable().await {
-            let mut changed = false;
-            let mut header = [0; 16];
-            while let Ok(received) = readable.try_io(|socket| socket.get_ref().recv(&mut &mut header[..], 0))
-            {
+        let (mut changed, mut header) = (false, [0; 16]);
+        loop {
+            match self.socket.try_recv(&mut header) {
+                Ok(_) => changed |= (self.matters)(u16::from_ne_bytes([header[4], header[5]])),
                 // After an overflow there is no telling what was missed.
-                changed |= received.is_err() || (self.matters)(u16::from_ne_bytes([header[4], header[5]]));
-            }
-            if changed {
-                break;
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => changed = true,
+                Err(_) if changed || self.socket.readable().await.is_err() => break,
+                Err(_) => {}
             }
         }
         self.quiet_until = Instant::now() + PAUSE;
     }
+}
+
+/// tokio has no netlink socket, but receiving on one is the same as on any datagram socket.
+pub fn asynchronous(socket: &Socket) -> io::Result<UnixDatagram> {
+    socket.set_non_blocking(true)?;
+    UnixDatagram::from_std(socket.as_fd().try_clone_to_owned()?.into())
 }

@@ -1,0 +1,11 @@
+//! The CNI plugin and the router's overlay together, on the real kernel with no cluster.
+//!
+//! Each node and pod is a set of namespaces that ends with its test. Needs root, `ip`, `nft` and `iptables-nft`.
+
+mod cluster;
+mod namespace;
+mod overlay;
+mod plugin;
+mod policy;
+mod probe;
+mod router;

@@ -1,0 +1,275 @@
+//! The tunnel, NAT and the fixed firewall.
+
+use std::io::{Read, Write};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::thread;
+
+use hostlane_model::address::{Family, NodeIp, tunnel_address};
+use hostlane_model::policy::Protocol::{Tcp, Udp};
+use hostlane_wire::refusal::STEER_TTL_BASE;
+use rustix::net::{self, AddressFamily, SocketType, sockopt};
+
+use crate::cluster::{Cluster, FAMILIES, Node, OUTSIDE, Pod, node_entry, underlay};
+use crate::namespace::{Namespace, eventually};
+use crate::probe::{Probe, Servers};
+use crate::router::CNI_FOLDER;
+
+pub fn two_pods(cluster: &Cluster) -> [Pod; 2] {
+    [cluster.nodes[0].pod("a"), cluster.nodes[1].pod("b")]
+}
+
+fn accepted_from(listener: &TcpListener) -> SocketAddr {
+    let client = listener.accept().unwrap().1;
+    SocketAddr::new(client.ip().to_canonical(), client.port())
+}
+
+/// Sends a megabyte in each family, which takes packets of the full MTU.
+#[track_caller]
+fn assert_talks(client: &Pod, server: &Pod) {
+    let listener = server.host.listen(0);
+    for family in FAMILIES {
+        let mut stream =
+            client.host.connect((server.address(family), listener.local_addr().unwrap().port())).unwrap();
+        let (mut accepted, from) = listener.accept().unwrap();
+        assert_eq!(from.ip().to_canonical(), client.address(family));
+        let sent: Vec<u8> = (0..1 << 20).map(|index| (index % 251) as u8).collect();
+        let mut received = Vec::new();
+        thread::scope(|scope| {
+            let sent = &sent;
+            scope.spawn(move || accepted.write_all(sent));
+            stream.read_to_end(&mut received).unwrap();
+        });
+        assert!(received == sent);
+    }
+}
+
+/// All that the overlay keeps in the kernel, without what changes by itself.
+fn wiring(node: &Node) -> String {
+    node.host.sh(
+        "{ ip -br addr show scope global; ip route; ip -6 route | grep -v ^fe80; ip neigh show nud permanent
+                    bridge fdb | grep dst || true; nft list tables; nft -s list ruleset | wc -l; } | sort",
+    )
+}
+
+#[test]
+fn pods_of_both_families_talk_over_either_node_family() {
+    for (tunnel, mtu) in [(Family::V4, 1450), (Family::V6, 1430)] {
+        let cluster = Cluster::with(2, tunnel, &[]);
+        let ([a, b], neighbour) = (two_pods(&cluster), cluster.nodes[0].pod("neighbour"));
+        assert_eq!(cluster.nodes[0].config["mtu"], mtu);
+        assert_talks(&a, &b);
+        assert_talks(&a, &neighbour);
+
+        let listener = b.host.listen(80);
+        for (index, node) in cluster.nodes.iter().enumerate() {
+            for range in node_entry(index, tunnel).1.pod_cidrs {
+                node.host.connect((b.address(Family::of(range.addr())), 80)).unwrap();
+                assert_eq!(accepted_from(&listener).ip(), tunnel_address(range));
+            }
+        }
+    }
+}
+
+#[test]
+fn leaving_the_cluster_takes_the_nodes_address_but_never_a_lane_port() {
+    for masquerade in [true, false] {
+        let cluster = Cluster::with(2, Family::V4, &["--masquerade", &masquerade.to_string()]);
+        let pod = cluster.nodes[0].pod("a");
+        pod.host.sh("echo 61000 61100 >/proc/sys/net/ipv4/ip_local_port_range");
+        for (host, index, translated) in
+            [(&*cluster.outside, OUTSIDE, masquerade), (&cluster.nodes[1].host, 1, true)]
+        {
+            let listener = host.listen(80);
+            for family in FAMILIES {
+                pod.host.connect((underlay(index, family), 80)).unwrap();
+                let seen = accepted_from(&listener);
+                assert_eq!(seen.ip(), if translated { underlay(0, family) } else { pod.address(family) });
+                assert_eq!(seen.port() < 61000, translated);
+            }
+        }
+    }
+}
+
+#[test]
+fn only_a_registered_pod_sends_and_only_from_its_own_address() {
+    let cluster = Cluster::new(2);
+    let ([a, b], unregistered) = (two_pods(&cluster), cluster.nodes[0].pod("unregistered"));
+    cluster.nodes[0].change(|state| drop(state.sandboxes.remove(&unregistered.id())));
+    // Without this the kernel might do the firewall's work.
+    cluster.nodes.iter().for_each(|node| {
+        drop(node.host.sh("for f in /proc/sys/net/ipv4/conf/*/rp_filter; do echo 0 >$f; done"))
+    });
+    let inbox = b.host.enter(|| UdpSocket::bind("[::]:53").unwrap());
+    for family in FAMILIES {
+        let send = |host: &Namespace, source: IpAddr, text: &str| {
+            host.sh(&format!("ip addr replace {source} dev lo"));
+            host.enter(|| {
+                UdpSocket::bind((source, 0))
+                    .unwrap()
+                    .send_to(text.as_bytes(), (b.address(family), 53))
+                    .unwrap()
+            });
+        };
+        send(&a.host, unregistered.address(family), "as another pod");
+        send(&a.host, underlay(0, family), "as the node");
+        send(&unregistered.host, unregistered.address(family), "unregistered");
+        send(&cluster.outside, a.address(family), "from outside, as a pod");
+        send(&a.host, a.address(family), "honest");
+        let mut text = [0; 32];
+        let length = inbox.recv(&mut text).unwrap();
+        assert_eq!(str::from_utf8(&text[..length]), Ok("honest"));
+    }
+}
+
+#[test]
+fn only_nodes_reach_the_lane_peer_and_tunnel_ports() {
+    let cluster = Cluster::new(2);
+    let (pod, mut servers) = (cluster.nodes[0].pod("a"), Servers::default());
+    let mut probes = Vec::new();
+    for (index, node) in cluster.nodes.iter().enumerate() {
+        let tunnel = node_entry(index, Family::V4).1.pod_cidrs.into_iter().map(tunnel_address);
+        let addresses: Vec<_> = tunnel.chain(FAMILIES.map(|family| underlay(index, family))).collect();
+        servers.add(&node.host, &addresses, &[9641, 60999, 61000, 64999, 65000]);
+        for address in addresses {
+            let ports = [(9641, false), (60999, true), (61000, false), (64999, false), (65000, true)];
+            probes.extend(ports.map(|(port, passes)| Probe::new(&pod.host, Tcp, (address, port), passes)));
+        }
+    }
+    // The tunnel runs over IPv4, which leaves its port free for a server that shows what arrives by IPv6.
+    let target = underlay(1, Family::V6);
+    let inbox = cluster.nodes[1].host.enter(|| UdpSocket::bind((target, 4789)).unwrap());
+    probes.push(Probe::new(&cluster.nodes[0].host, Tcp, (target, 61000), true));
+    servers.expect(&probes);
+    for (host, text) in [(&pod.host, 1), (&*cluster.outside, 2), (&cluster.nodes[0].host, 3)] {
+        servers.expect(&[Probe::new(host, Udp, (target, 65000), true)]);
+        host.enter(|| UdpSocket::bind("[::]:0").unwrap().send_to(&[text], (target, 4789)).unwrap());
+    }
+    let mut first = [0];
+    inbox.recv(&mut first).unwrap();
+    assert_eq!(first, [3]);
+}
+
+#[test]
+fn a_ttl_steers_a_service_connection_to_its_backend() {
+    let cluster = Cluster::new(2);
+    let ([client, remote], local) = (two_pods(&cluster), cluster.nodes[0].pod("local"));
+    let listeners = [(remote.host.listen(8080), &remote, 8080), (local.host.listen(8081), &local, 8081)];
+    for service in ["10.96.0.7:80", "[fd00:96::7]:80"].map(|text| text.parse::<SocketAddr>().unwrap()) {
+        let family = Family::of(service.ip());
+        for order in [[0, 1], [1, 0]] {
+            let backends =
+                order.map(|index| SocketAddr::new(listeners[index].1.address(family), listeners[index].2));
+            cluster.nodes[0].change(|state| drop(state.steered.insert(service, backends.into())));
+            for (ttl, index) in (STEER_TTL_BASE..).zip(order) {
+                let domain = if service.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+                let stream = TcpStream::from(
+                    client.host.enter(|| net::socket(domain, SocketType::STREAM, None).unwrap()),
+                );
+                if service.is_ipv4() {
+                    sockopt::set_ip_ttl(&stream, ttl.into())
+                } else {
+                    sockopt::set_ipv6_unicast_hops(&stream, Some(ttl))
+                }
+                .unwrap();
+                net::connect(&stream, &service).unwrap();
+                assert_eq!(accepted_from(&listeners[index].0), stream.local_addr().unwrap());
+            }
+        }
+    }
+}
+
+#[test]
+fn routes_follow_nodes_that_leave_move_and_are_renamed() {
+    let cluster = Cluster::new(2);
+    let [a, b] = two_pods(&cluster);
+    let (name, mut entry) = node_entry(1, Family::V4);
+    cluster.nodes[0].change(|state| drop(state.view.nodes.remove(&name)));
+    let alone = wiring(&cluster.nodes[0]);
+    assert!(!["10.244.1.", "fd00:244:1:", "192.0.2.2"].iter().any(|trace| alone.contains(trace)), "{alone}");
+
+    cluster.nodes[1].host.sh("ip addr del 192.0.2.2/24 dev uplink; ip addr add 192.0.2.77/24 dev uplink");
+    entry.addresses[0] = NodeIp([192, 0, 2, 77].into());
+    cluster.change(|state| drop(state.view.nodes.insert(name.clone(), entry.clone())));
+    assert_talks(&a, &b);
+
+    // The tunnel's MAC follows the name.
+    cluster.change(|state| {
+        state.view.nodes.remove(&name);
+        state.view.nodes.insert("renamed".into(), entry.clone());
+        state.node_name = state.node_name.replace(&name, "renamed");
+    });
+    assert_talks(&b, &a);
+    assert_eq!(cluster.nodes[0].host.sh("bridge fdb show dev hostlane.vx | wc -l"), "1");
+}
+
+#[test]
+fn the_mtu_follows_the_link_to_the_peers_and_not_the_default_route() {
+    let cluster = Cluster::new(2);
+    let node = &cluster.nodes[0];
+    node.host.sh("ip link add wan mtu 9000 type veth peer name isp; ip link set isp up; ip link set wan up
+                  ip route add default dev wan; ip link set uplink mtu 1400");
+    eventually("the MTU is lowered", || node.conflist()["plugins"][0]["mtu"] == 1350);
+    assert!(node.host.sh("ip link show hostlane.vx").contains("mtu 1350"));
+
+    node.host.sh(&format!("touch {CNI_FOLDER}/portmap; ip link set uplink mtu 1500"));
+    eventually("portmap is chained", || node.conflist()["plugins"][1]["type"] == "portmap");
+}
+
+#[test]
+fn whatever_is_flushed_comes_back_unasked() {
+    let cluster = Cluster::new(2);
+    let ([a, b], node) = (two_pods(&cluster), &cluster.nodes[0]);
+    let intact = wiring(node);
+    for damage in [
+        "nft flush ruleset",
+        "nft flush chain inet hostlane from_pod",
+        "ip route flush proto 104; ip -6 route flush proto 104",
+        "ip neigh flush dev hostlane.vx nud permanent",
+        "ip addr flush dev hostlane.vx",
+        "ip link set hostlane.vx down",
+        "ip link del hostlane.vx",
+    ] {
+        node.host.sh(damage);
+        eventually(&format!("`{damage}` is repaired"), || wiring(node) == intact);
+        assert_talks(&a, &b);
+    }
+}
+
+#[test]
+fn a_restarted_router_touches_nothing_before_its_first_snapshot() {
+    let mut cluster = Cluster::new(2);
+    let [a, b] = two_pods(&cluster);
+    let node = &mut cluster.nodes[0];
+    let intact = wiring(node);
+    node.router = None;
+    let view = std::mem::take(&mut node.state.write().view);
+    node.state.write().generation = None;
+    node.start_router(&[]);
+    assert!(node.router.as_ref().unwrap().sync().unwrap_err().contains("controller"));
+    assert_talks(&a, &b);
+    node.change(|state| (state.generation, state.view) = (Some(1), view));
+    assert_eq!(wiring(node), intact);
+}
+
+#[test]
+fn a_forward_policy_of_drop_lets_pods_through_and_uninstall_leaves_no_trace() {
+    let mut cluster = Cluster::new(2);
+    let ([a, b], node) = (two_pods(&cluster), &mut cluster.nodes[0]);
+    node.host.sh("iptables-nft -P FORWARD DROP; ip6tables-nft -P FORWARD DROP");
+    let accepts = |node: &Node| {
+        node.host.sh("{ iptables-nft -S; ip6tables-nft -S; } | grep -c 'hostlane pod traffic' || true")
+    };
+    eventually("both chains are open", || accepts(node) == "8");
+    assert_talks(&a, &b);
+
+    node.host.sh("iptables-nft-save >/run/saved; iptables-nft-restore </run/saved");
+    node.start_router(&[]);
+    node.sync();
+    assert_eq!(accepts(node), "8");
+
+    let router = node.router.take().unwrap();
+    node.host.enter(|| router.uninstall());
+    let left = node.host.sh(&format!("ip link; ip route; ip -6 route; nft list ruleset; ls {CNI_FOLDER}"));
+    assert!(!["hostlane", "hlv", "244"].iter().any(|trace| left.contains(trace)), "{left}");
+    assert_eq!(node.host.sh("ls /var/lib/hostlane"), "");
+}

@@ -1,0 +1,119 @@
+//! The router's real overlay, behind as little of its node API as the plugin needs.
+
+use std::fs;
+use std::sync::Arc;
+
+use clap::{Args, Command, FromArgMatches};
+use hostlane_api::node::node_server::{Node, NodeServer};
+use hostlane_api::node::{Answer, Question, Registered, SandboxRef, Unregistered};
+use hostlane_model::paths::Paths;
+use hostlane_model::sandbox::{Sandbox, SandboxId};
+use hostlane_router::audit::Audit;
+use hostlane_router::config::Config;
+use hostlane_router::overlay::{self, Overlay};
+use hostlane_router::state::SharedState;
+use hostlane_router::uplink::Uplink;
+use prometheus_client::registry::Registry;
+use tokio::net::UnixListener;
+use tokio::runtime::{Builder, Runtime};
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::{Request, Response, Status};
+
+pub const CNI_FOLDER: &str = "/run/cni";
+
+pub struct Router {
+    runtime: Runtime,
+    config: Arc<Config>,
+    overlay: Overlay,
+    registry: Registry,
+}
+
+struct Api {
+    state: SharedState,
+    overlay: Overlay,
+}
+
+impl Router {
+    /// Call it inside the node's namespaces.
+    pub fn start(state: SharedState, flags: &[&str]) -> Self {
+        let name = state.read().node_name.clone();
+        let fixed =
+            ["router", "--node-name", &name, "--controller-host", "127.0.0.1", "--controller-port", "1"];
+        let folders = ["--cni-conf-dir", CNI_FOLDER, "--cni-bin-dir", CNI_FOLDER];
+        let matches = Config::augment_args(Command::new("router"))
+            .get_matches_from([&fixed, &folders[..], flags].concat());
+        let config = Arc::new(Config::from_arg_matches(&matches).unwrap());
+
+        let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let _context = runtime.enter();
+        let audit = Audit::new(state.clone(), Uplink::start(&config, tokio::sync::mpsc::channel(1).0));
+        let mut registry = Registry::default();
+        audit.register(&mut registry);
+        let overlay = Overlay::start(config.clone(), state.clone(), audit).unwrap();
+
+        let paths = Paths::default();
+        fs::create_dir_all(&paths.run).unwrap();
+        fs::remove_file(paths.node_socket()).ok();
+        let calls = UnixListenerStream::new(UnixListener::bind(paths.node_socket()).unwrap());
+        let api = NodeServer::new(Api { state, overlay: overlay.clone() });
+        runtime.spawn(tonic::transport::Server::builder().serve_with_incoming(api, calls));
+        Self { runtime, config, overlay, registry }
+    }
+
+    pub fn sync(&self) -> Result<(), String> {
+        self.runtime.block_on(self.overlay.sync()).map_err(|error| error.to_string())
+    }
+
+    pub fn metrics(&self) -> String {
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &self.registry).unwrap();
+        text
+    }
+
+    /// Call it inside the node's namespaces.
+    pub fn uninstall(self) {
+        drop(self.runtime);
+        Runtime::new().unwrap().block_on(overlay::uninstall(&self.config)).unwrap();
+        hostlane_router::install::remove(&self.config).unwrap();
+    }
+}
+
+impl Api {
+    async fn sync<T>(&self, reply: T) -> Result<Response<T>, Status> {
+        self.overlay
+            .sync()
+            .await
+            .map(|()| Response::new(reply))
+            .map_err(|error| Status::unavailable(error.to_string()))
+    }
+}
+
+#[tonic::async_trait]
+impl Node for Api {
+    async fn register(&self, request: Request<SandboxRef>) -> Result<Response<Registered>, Status> {
+        let id = SandboxId(request.get_ref().id);
+        let sandbox: Sandbox = serde_json::from_slice(&fs::read(Paths::default().record(id))?).unwrap();
+        match &sandbox.pod {
+            Some(pod) if pod.name == "refused" => return Err(Status::internal("the test says no")),
+            Some(_) if self.state.read().pod_of(&sandbox).is_none() => {
+                return Err(Status::unavailable("unknown pod"));
+            }
+            _ => self.state.write().sandboxes.insert(id, Arc::new(sandbox)),
+        };
+        self.sync(Registered {}).await
+    }
+
+    async fn unregister(&self, request: Request<SandboxRef>) -> Result<Response<Unregistered>, Status> {
+        self.state.write().sandboxes.remove(&SandboxId(request.get_ref().id));
+        self.sync(Unregistered {}).await
+    }
+
+    async fn check(&self, request: Request<SandboxRef>) -> Result<Response<Registered>, Status> {
+        let known = self.state.read().sandboxes.contains_key(&SandboxId(request.get_ref().id));
+        if known { Ok(Response::new(Registered {})) } else { Err(Status::not_found("unknown sandbox")) }
+    }
+
+    async fn inspect(&self, _: Request<Question>) -> Result<Response<Answer>, Status> {
+        Err(Status::unimplemented("the plugin does not ask"))
+    }
+}

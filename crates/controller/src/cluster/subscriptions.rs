@@ -2,7 +2,7 @@
 //!
 //! A router follows the policies that select its pods, and the groups that those policies name.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::mem::take;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -132,8 +132,7 @@ impl Cluster {
     /// Gathers the net effect of everything since the last commit.
     pub fn commit(&mut self) -> Commit {
         let changed_services = take(&mut self.services.changed);
-        let mut commit =
-            Commit { news: self.take_news(changed_services.iter().copied()), ..Commit::default() };
+        let mut commit = Commit { news: self.take_news(&changed_services), ..Commit::default() };
         for (node, pending) in take(&mut self.subscriptions.pending) {
             let Some(mut subscription) = self.subscriptions.routers.remove(&node) else { continue };
             let delivery = self.catch_up(&node, &mut subscription, pending);
@@ -158,15 +157,22 @@ impl Cluster {
         commit
     }
 
-    fn take_news(&mut self, services: impl Iterator<Item = SocketAddr>) -> Vec<(Topic, Vec<Change>)> {
-        let (nodes, policies) =
-            (take(&mut self.subscriptions.changed_nodes), take(&mut self.subscriptions.republished));
-        let groups =
-            self.groups.take_changes().into_iter().map(|(id, change)| (Topic::Group(id), vec![change]));
-        let nodes = nodes.iter().map(|name| self.node_change(name));
-        let cluster: Vec<_> = nodes.chain(services.filter_map(|at| self.uniform_service(at))).collect();
-        let policies = policies.into_iter().map(|topic| (topic.clone(), self.contents(&topic)));
-        groups.chain(policies).chain((!cluster.is_empty()).then_some((Topic::Cluster, cluster))).collect()
+    fn take_news(&mut self, services: &BTreeSet<SocketAddr>) -> Vec<(Topic, Vec<Change>)> {
+        let groups = self.groups.take_changes().into_iter();
+        let mut news: Vec<_> = groups.map(|(id, change)| (Topic::Group(id), vec![change])).collect();
+        for topic in take(&mut self.subscriptions.republished) {
+            news.push((topic.clone(), self.contents(&topic)));
+        }
+        let nodes = take(&mut self.subscriptions.changed_nodes);
+        // A Service that now differs by node leaves this topic, which changes it with nothing to tell.
+        if !nodes.is_empty() || !services.is_empty() {
+            let services = services.iter().filter_map(|at| self.uniform_service(*at));
+            news.push((
+                Topic::Cluster,
+                nodes.iter().map(|name| self.node_change(name)).chain(services).collect(),
+            ));
+        }
+        news
     }
 
     fn catch_up(&mut self, node: &Arc<str>, subscription: &mut Subscription, pending: Pending) -> Delivery {

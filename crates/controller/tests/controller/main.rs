@@ -1,0 +1,18 @@
+//! The controller from Kubernetes' objects to the routers' views and verdicts, with no cluster.
+
+mod addresses;
+mod naive;
+mod parsers;
+mod policy;
+mod random_clusters;
+mod server;
+mod services;
+mod settings;
+mod streams;
+mod world;
+
+use proptest::test_runner::{Config, RngSeed};
+
+fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(0x686f_7374), failure_persistence: None, ..Config::default() }
+}

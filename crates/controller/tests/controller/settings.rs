@@ -1,0 +1,149 @@
+//! Annotations, and what in a pod's spec keeps it on the overlay.
+
+use hostlane_controller::annotations::Mode;
+use hostlane_controller::cluster::Cluster;
+use hostlane_model::reason::Reason;
+use hostlane_model::settings::{Intercept, Limits};
+use serde_json::{Value, json};
+
+use crate::world::*;
+
+fn subject() -> Value {
+    pod("x/a", "10.0.0.1")
+}
+
+fn annotated(object: Value, key: &str, value: Option<&str>) -> Value {
+    object.with("metadata.annotations", json!(value.map(|value| json!({key: value}))))
+}
+
+fn complaints(world: &mut World) -> Vec<String> {
+    world.hub.change(Cluster::take_complaints).into_iter().map(|complaint| complaint.message).collect()
+}
+
+fn held_back(path: &str, value: Value) -> Option<Reason> {
+    let mut world = World::new();
+    world.apply([subject().with(path, value)]);
+    world.pod("x/a").held_back
+}
+
+#[test]
+fn the_mode_is_the_pods_or_else_the_namespaces_or_else_the_default() {
+    let (opted_out, invalid) = (Some(Reason::OptedOut), Some(Reason::InvalidAnnotation));
+    for (own, inherited, default, expected) in [
+        (None, None, Mode::Lane, None),
+        (None, None, Mode::Overlay, opted_out),
+        (None, Some("lane"), Mode::Overlay, None),
+        (None, Some(" OverLay\n"), Mode::Lane, opted_out),
+        (Some("LANE "), Some("overlay"), Mode::Overlay, None),
+        (Some("overlay"), Some("lane"), Mode::Lane, opted_out),
+        (Some("fast"), Some("lane"), Mode::Lane, invalid),
+        (None, Some(""), Mode::Lane, invalid),
+        (Some("lane"), Some("fast"), Mode::Lane, None),
+    ] {
+        let mut world = World::empty(default);
+        world.connect("n0");
+        world.apply([namespace("x"), annotated(subject(), "hostlane.io/mode", own)]);
+        world.apply([annotated(namespace("x"), "hostlane.io/mode", inherited)]);
+        assert_eq!(world.pod("x/a").held_back, expected, "{own:?} over {inherited:?} over {default:?}");
+    }
+}
+
+#[test]
+fn an_unknown_value_is_complained_of_once_with_the_valid_ones() {
+    let mut world = World::new();
+    let pod = annotated(subject(), "hostlane.io/intercept", Some("ptrace"));
+    world.apply([pod.clone()]);
+    world.apply([pod.with("metadata.labels.changed", json!("yes"))]);
+    let expected = "hostlane.io/intercept is \"ptrace\": the valid values are preload and seccomp. Pods stay on the overlay.";
+    assert_eq!(complaints(&mut world), [expected]);
+    assert_eq!(world.pod("x/a").held_back, Some(Reason::InvalidAnnotation));
+}
+
+#[test]
+fn a_misspelt_key_is_complained_of_and_changes_nothing() {
+    let mut world = World::new();
+    world.apply([annotated(subject(), "hostlane.io/mdoe", Some("overlay"))]);
+    assert!(complaints(&mut world)[0].starts_with("\"hostlane.io/mdoe\" is ignored"));
+    assert_eq!(world.pod("x/a").held_back, None);
+}
+
+#[test]
+fn limits_merge_field_by_field() {
+    let mut world = World::new();
+    let inherited = json!({"kubernetes.io/egress-bandwidth": "1G", "kubernetes.io/ingress-bandwidth": "2Mi", "hostlane.io/intercept": "Seccomp"});
+    let own = json!({"kubernetes.io/egress-bandwidth": " 1.5M", "hostlane.io/connection-bandwidth": "1e6", "hostlane.io/dscp": "cs1", "hostlane.io/max-connections": "0"});
+    world.apply([
+        namespace("x").with("metadata.annotations", inherited),
+        subject().with("metadata.annotations", own),
+    ]);
+    let limits = Limits {
+        egress_bandwidth: Some(1_500_000),
+        ingress_bandwidth: Some(2 << 20),
+        connection_bandwidth: Some(1_000_000),
+        dscp: Some(8),
+        max_connections: Some(0),
+    };
+    let settings = world.pod("x/a").settings;
+    assert_eq!((settings.limits, settings.intercept), (limits, Intercept::Seccomp));
+}
+
+#[test]
+fn a_bad_limit_leaves_the_last_good_one_but_not_to_a_namesake() {
+    let mut world = World::new();
+    let limited = |value| annotated(subject(), "kubernetes.io/egress-bandwidth", value);
+    world.apply([limited(Some("10M"))]);
+    for bad in ["fast", "10m", "-1M", "2P", "1e99"] {
+        world.apply([limited(Some(bad))]);
+        assert_eq!(world.pod("x/a").settings.limits.egress_bandwidth, Some(10_000_000));
+        assert!(complaints(&mut world)[0].contains(bad));
+    }
+    assert_eq!(world.pod("x/a").held_back, None);
+    world.apply([limited(Some("fast")).with("metadata.uid", json!("namesake"))]);
+    assert_eq!(world.pod("namesake").settings.limits, Limits::default());
+}
+
+#[test]
+fn only_allowed_namespaces_raise_their_priority() {
+    let mut world = World::new();
+    let marked = |name, class| annotated(pod(name, "10.0.0.1"), "hostlane.io/dscp", Some(class));
+    world.apply([
+        marked("x/a", "EF"),
+        marked("x/b", "LE"),
+        marked("y/a", "EF"),
+        marked("y/b", "af21"),
+        marked("y/c", "64"),
+    ]);
+    let marks = ["x/a", "x/b", "y/a", "y/b", "y/c"].map(|uid| world.pod(uid).settings.limits.dscp);
+    assert_eq!(marks, [None, Some(1), Some(46), Some(18), None]);
+    assert_eq!(complaints(&mut world).len(), 2);
+}
+
+#[test]
+fn power_over_the_network_in_any_container_holds_a_pod_back() {
+    let adding = |capability| json!({"capabilities": {"add": [capability]}});
+    for field in ["spec.containers", "spec.initContainers", "spec.ephemeralContainers"] {
+        let verdict = |context| held_back(field, json!([{"name": "one", "securityContext": context}]));
+        for context in
+            [json!({"privileged": true}), adding("NET_ADMIN"), adding("cap_sys_admin"), adding("ALL")]
+        {
+            assert_eq!(verdict(context), Some(Reason::Privileged), "in {field}");
+        }
+        assert_eq!(verdict(adding("NET_RAW")), None);
+    }
+}
+
+#[test]
+fn a_runtime_class_not_known_to_be_native_holds_a_pod_back() {
+    assert_eq!(held_back("spec.runtimeClassName", json!("gvisor")), Some(Reason::SandboxedRuntime));
+    assert_eq!(held_back("spec.runtimeClassName", json!("runc")), None);
+}
+
+#[test]
+fn a_sysctl_that_a_host_socket_would_not_follow_holds_a_pod_back() {
+    let verdict = |name| held_back("spec.securityContext.sysctls", json!([{"name": name, "value": "1"}]));
+    assert_eq!(["net.ipv4.tcp_rmem", "net/ipv4/ip_local_port_range"].map(verdict), [Some(Reason::Sysctl); 2]);
+    assert_eq!(
+        ["net.ipv4.tcp_keepalive_time", "net/core/somaxconn", "kernel.shm_rmid_forced"].map(verdict),
+        [None; 3]
+    );
+}

@@ -1,0 +1,188 @@
+//! A hub, and routers that follow it through the real encoding.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use hostlane_api::controller::Assembler;
+use hostlane_controller::annotations::Mode;
+use hostlane_controller::cluster::input::Key;
+use hostlane_controller::cluster::{Cluster, Kind};
+use hostlane_controller::hub::{Feed, Hub};
+use hostlane_controller::objects::{Allowances, Object};
+use hostlane_model::policy::{Attempt, Direction, Protocol, judge};
+use hostlane_model::view::{Change, LocalPod, NodeView};
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+/// Node `nN` owns 10.0.N.0/24 and fd00:N::/64.
+pub const NODES: [&str; 3] = ["n0", "n1", "n2"];
+
+pub struct Router {
+    feed: Feed,
+    assembler: Assembler,
+    pub view: NodeView,
+}
+
+impl Router {
+    pub fn new(feed: Feed) -> Self {
+        Self { feed, assembler: Assembler::default(), view: NodeView::default() }
+    }
+
+    /// Applies what has arrived, and returns it.
+    pub fn catch_up(&mut self) -> Vec<Change> {
+        let mut changes = Vec::new();
+        while let Ok(chunks) = self.feed.try_recv() {
+            for (update, _) in chunks.into_iter().filter_map(|chunk| self.assembler.push(chunk).unwrap()) {
+                changes.extend(update.changes.clone());
+                self.view.apply(update);
+            }
+        }
+        changes
+    }
+}
+
+pub struct World {
+    pub hub: Hub,
+    pub routers: BTreeMap<&'static str, Router>,
+}
+
+/// What each router was told.
+pub type Told = BTreeMap<&'static str, Vec<Change>>;
+
+pub fn unsynced_hub(default_mode: Mode) -> Hub {
+    let service = Key { namespace: "system".into(), name: "controller".into() };
+    Hub::new(Cluster::new(default_mode), service, 9640)
+}
+
+impl World {
+    /// No objects, and no routers.
+    pub fn empty(default_mode: Mode) -> Self {
+        let mut hub = unsynced_hub(default_mode);
+        Kind::ALL.into_iter().for_each(|kind| hub.mark_synced(kind));
+        Self { hub, routers: BTreeMap::new() }
+    }
+
+    /// Three nodes with their routers, and namespaces `x` and `y`.
+    pub fn new() -> Self {
+        let mut world = Self::empty(Mode::Lane);
+        world.apply((0..NODES.len()).map(node).chain(["x", "y"].map(namespace)));
+        NODES.into_iter().for_each(|node| world.connect(node));
+        world
+    }
+
+    pub fn connect(&mut self, node: &'static str) {
+        self.routers.insert(node, Router::new(self.hub.subscribe(node).unwrap().1));
+        self.settle();
+    }
+
+    pub fn apply(&mut self, objects: impl IntoIterator<Item = Value>) -> Told {
+        self.hub.change(|cluster| objects.into_iter().for_each(|object| store(cluster, object, true)));
+        self.settle()
+    }
+
+    pub fn delete(&mut self, object: Value) -> Told {
+        self.hub.change(|cluster| store(cluster, object, false));
+        self.settle()
+    }
+
+    pub fn settle(&mut self) -> Told {
+        let told = self.routers.iter_mut().map(|(node, router)| (*node, router.catch_up()));
+        told.filter(|(_, changes)| !changes.is_empty()).collect()
+    }
+
+    /// A pod, by the `namespace/name` that is also its UID, with its node's view.
+    pub fn find(&self, uid: &str) -> Option<(&NodeView, &LocalPod)> {
+        self.routers.values().find_map(|router| Some((&router.view, router.view.pods.get(uid)?)))
+    }
+
+    pub fn pod(&self, uid: &str) -> &LocalPod {
+        self.find(uid).unwrap().1
+    }
+
+    pub fn allows(&self, uid: &str, direction: Direction, peer: &str, protocol: Protocol, port: u16) -> bool {
+        let (view, pod) = self.find(uid).unwrap();
+        judge(view, pod, Attempt { direction, peer: ip(peer), protocol: Some(protocol), port }).allows()
+    }
+
+    pub fn admits(&self, uid: &str, client: &str) -> bool {
+        self.allows(uid, Direction::Ingress, client, Protocol::Tcp, 80)
+    }
+}
+
+pub fn allowances() -> Allowances {
+    Allowances { priority_namespaces: vec!["y".into()], native_runtime_classes: vec!["runc".into()] }
+}
+
+pub fn store(cluster: &mut Cluster, object: Value, exists: bool) {
+    fn typed<K: Object + DeserializeOwned>(cluster: &mut Cluster, object: Value, exists: bool) {
+        match serde_json::from_value::<K>(object).unwrap() {
+            object if exists => object.apply(&allowances(), cluster),
+            object => K::STORE(cluster, object.key(), None),
+        }
+    }
+    let store = match object["kind"].as_str().unwrap() {
+        "Node" => typed::<Node>,
+        "Namespace" => typed::<Namespace>,
+        "Pod" => typed::<Pod>,
+        "NetworkPolicy" => typed::<NetworkPolicy>,
+        "Service" => typed::<Service>,
+        "EndpointSlice" => typed::<EndpointSlice>,
+        other => panic!("{other} is not watched"),
+    };
+    store(cluster, object, exists);
+}
+
+pub fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+pub trait With {
+    /// Sets the field at a path of keys separated by dots.
+    fn with(self, path: &str, value: Value) -> Self;
+}
+
+impl With for Value {
+    fn with(mut self, path: &str, value: Value) -> Self {
+        *path.split('.').fold(&mut self, |field, key| &mut field[key]) = value;
+        self
+    }
+}
+
+/// `name` is `namespace/name` for kinds that have a namespace.
+pub fn object(kind: &str, name: &str) -> Value {
+    let metadata = match name.split_once('/') {
+        Some((namespace, short)) => json!({"namespace": namespace, "name": short, "uid": name}),
+        None => json!({"name": name, "uid": name}),
+    };
+    json!({"kind": kind, "metadata": metadata})
+}
+
+pub fn node(number: usize) -> Value {
+    object("Node", NODES[number])
+        .with("spec.podCIDRs", json!([format!("10.0.{number}.0/24"), format!("fd00:{number}::/64")]))
+        .with("status.addresses", json!([{"type": "InternalIP", "address": format!("192.0.2.{number}")}]))
+}
+
+pub fn namespace(name: &str) -> Value {
+    object("Namespace", name).with("metadata.labels", json!({"ns": name}))
+}
+
+/// A pod labelled `pod=NAME`, on the node that owns its IPv4 address.
+pub fn pod(name: &str, address: &str) -> Value {
+    let node = format!("n{}", address.split('.').nth(2).unwrap());
+    object("Pod", name)
+        .with("metadata.labels.pod", json!(name.split('/').next_back()))
+        .with("spec", json!({"nodeName": node, "containers": [{"name": "main"}]}))
+        .with("status.podIPs", json!([{"ip": address}]))
+}
+
+pub fn policy(name: &str, spec: Value) -> Value {
+    object("NetworkPolicy", name).with("spec", spec)
+}
+
+pub fn matching(key: &str, value: &str) -> Value {
+    json!({"matchLabels": {key: value}})
+}

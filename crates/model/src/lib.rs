@@ -5,6 +5,7 @@ pub mod budget;
 pub mod paths;
 pub mod policy;
 pub mod reason;
+pub mod report;
 pub mod sandbox;
 pub mod service;
 pub mod settings;

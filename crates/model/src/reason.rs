@@ -42,6 +42,7 @@ reasons! {
     NotInjected "not-injected" "the pod's containers started without the shim, and need a restart",
     NodeNotReady "node-not-ready" "the lane is not ready on the node",
     NotAPod "not-a-pod" "the destination is neither a pod nor a ClusterIP",
+    NotTcp "not-tcp" "the lane carries only TCP",
     OwnPod "own-pod" "the destination is, or may be, the pod itself",
     Denied "denied" "NetworkPolicy denies the connection",
     NoListener "no-listener" "no program with the shim listens at the destination",

@@ -10,7 +10,6 @@ use hostlane_model::paths::Paths;
 use hostlane_model::sandbox::{Sandbox, SandboxId};
 use hostlane_model::view::Update;
 use parking_lot::RwLock;
-use prometheus_client::registry::Registry;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, mpsc};
 
@@ -21,7 +20,7 @@ use crate::nri::{self, Nri};
 use crate::overlay::Overlay;
 use crate::state::{SharedState, State};
 use crate::uplink::Uplink;
-use crate::{install, node_api, records};
+use crate::{inspect, install, node_api, records};
 
 /// How long a registration waits to hear of its pod before the CNI plugin has to ask again.
 const POD_PATIENCE: Duration = Duration::from_secs(5);
@@ -47,11 +46,10 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let (updates, mut received) = mpsc::channel(64);
     let router = Arc::new(Router::start(Arc::new(config), updates).await?);
 
-    let mut registry = Registry::default();
-    router.audit.register(&mut registry);
     let overlay = router.overlay.clone();
     let readiness = move || overlay.ready().then_some(()).ok_or_else(|| "the overlay is not set up".into());
-    tokio::spawn(http::serve(http_socket, registry, readiness));
+    tokio::spawn(http::serve(http_socket, inspect::registry(&router), readiness));
+    tokio::spawn(inspect::advise(router.clone()));
     let mut node_api = tokio::spawn(node_api::serve(router.clone()));
 
     let mut batch = Vec::new();

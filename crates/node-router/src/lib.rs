@@ -5,6 +5,7 @@ pub mod nri;
 pub mod state;
 pub mod uplink;
 pub mod audit;
+pub mod inspect;
 pub mod install;
 pub mod overlay;
 pub mod daemon;

@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use clap::Parser;
 use hostlane_router::config::Config;
-use hostlane_router::{daemon, uninstall};
+use hostlane_router::{daemon, inspect, uninstall};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::EnvFilter;
 
 /// The router is never on the data path, so more would cost memory and gain nothing.
 const WORKERS: usize = 2;
+/// They start on demand. A pod can stall one per connection to its socket, and must not stall them all.
+const BLOCKING_THREADS: usize = 16_384;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -19,6 +21,8 @@ enum Command {
     Run(Config),
     /// Remove every trace of hostlane from this node, and then wait to be stopped.
     Uninstall(Config),
+    /// Put one of the CLI's questions, in JSON, to the running router.
+    Inspect { question: String },
 }
 
 fn main() -> anyhow::Result<ExitCode> {
@@ -28,10 +32,11 @@ fn main() -> anyhow::Result<ExitCode> {
     let most = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(WORKERS).enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(WORKERS).max_blocking_threads(BLOCKING_THREADS).enable_all().build()?;
     let outcome = match command {
         Command::Run(config) => runtime.block_on(daemon::run(config)),
         Command::Uninstall(config) => runtime.block_on(uninstall::run(config)),
+        Command::Inspect { question } => return Ok(runtime.block_on(inspect::ask(question))),
     };
     // A pod can keep a blocking thread busy for as long as it likes.
     runtime.shutdown_timeout(Duration::from_millis(100));

@@ -14,7 +14,7 @@ use tonic::transport::Server;
 use tonic::{Request, Response, Status};
 
 use crate::daemon::Router;
-use crate::records;
+use crate::{inspect, records};
 
 pub async fn serve(router: Arc<Router>) -> anyhow::Result<()> {
     let paths = Paths::default();
@@ -47,8 +47,9 @@ impl Node for NodeApi {
         known.then(|| Response::new(Registered {})).ok_or_else(|| Status::not_found("the sandbox is not registered"))
     }
 
-    async fn inspect(&self, _: Request<Question>) -> Result<Response<Answer>, Status> {
-        Err(Status::unimplemented("this router answers no questions"))
+    async fn inspect(&self, request: Request<Question>) -> Result<Response<Answer>, Status> {
+        let json = inspect::answer(self.router.clone(), &request.get_ref().json).await.map_err(unavailable)?;
+        Ok(Response::new(Answer { json }))
     }
 }
 

@@ -1,0 +1,159 @@
+//! Answers as tables, in the style of kubectl.
+
+use std::iter::once;
+
+use hostlane_model::reason::Reason;
+use hostlane_model::report::{Check, Connection, NodeStatus, Outcome, PodStatus, Role};
+
+const NOTHING: &str = "-";
+
+pub trait Row {
+    /// Each column's heading and value.
+    fn cells(&self) -> Vec<(&'static str, String)>;
+}
+
+pub fn render(rows: &[impl Row]) -> String {
+    let Some(first) = rows.first() else { return String::new() };
+    let headings = first.cells().into_iter().map(|(heading, _)| heading.to_owned()).collect();
+    let values = rows.iter().map(|row| row.cells().into_iter().map(|(_, value)| printable(&value)).collect());
+    let lines: Vec<Vec<String>> = once(headings).chain(values).collect();
+    let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..lines[0].len()).map(width).collect();
+    let align = |line: &Vec<String>| {
+        let cells: Vec<_> = line.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}")).collect();
+        cells.join("   ").trim_end().to_owned() + "\n"
+    };
+    lines.iter().map(align).collect()
+}
+
+fn printable(value: &str) -> String {
+    if value.is_empty() { NOTHING.into() } else { value.replace(char::is_control, " ") }
+}
+
+pub fn because(reason: Reason) -> String {
+    format!("{} ({reason})", reason.explanation())
+}
+
+fn either(holds: bool, yes: &str, no: &str) -> String {
+    if holds { yes } else { no }.into()
+}
+
+/// With one decimal, in the largest unit that leaves at least 1.
+fn scaled(value: u64, step: u64, units: [&str; 5]) -> String {
+    let power = value.max(1).ilog(step).min(units.len() as u32 - 1);
+    let number = format!("{:.1}", value as f64 / step.pow(power) as f64);
+    format!("{}{}", number.trim_end_matches(".0"), units[power as usize])
+}
+
+fn bytes(count: u64) -> String {
+    scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB"])
+}
+
+impl Row for NodeStatus {
+    fn cells(&self) -> Vec<(&'static str, String)> {
+        let failing: Vec<_> =
+            self.peers.iter().filter_map(|(node, why)| Some(format!("{node}: {}", (*why)?))).collect();
+        let notes: Vec<_> = self.lane_fault.iter().chain(&failing).map(String::as_str).collect();
+        vec![
+            ("NODE", self.node.clone()),
+            ("LANE", either(self.lane_fault.is_none(), "ready", "not ready")),
+            ("OVERLAY", either(self.overlay_ready, "ready", "not ready")),
+            ("CONTROLLER", either(self.controller_connected, "connected", "away")),
+            ("GENERATION", self.generation.map(|generation| generation.to_string()).unwrap_or_default()),
+            ("POLICIES", self.policies.to_string()),
+            ("LANE PODS", format!("{}/{}", self.lane_pods, self.pods)),
+            ("PEERS UP", format!("{}/{}", self.peers.len() - failing.len(), self.peers.len())),
+            ("LSM", either(self.lsm, "on", "off")),
+            ("VERSION", self.version.clone()),
+            ("TROUBLE", notes.join("; ")),
+        ]
+    }
+}
+
+impl Row for Check {
+    fn cells(&self) -> Vec<(&'static str, String)> {
+        let outcome = match self.outcome {
+            Outcome::Pass => "pass",
+            Outcome::Warn => "WARN",
+            Outcome::Fail => "FAIL",
+        };
+        vec![
+            ("NODE", self.node.clone()),
+            ("CHECK", self.name.clone()),
+            ("OUTCOME", outcome.into()),
+            ("DETAIL", self.detail.clone()),
+        ]
+    }
+}
+
+impl Row for PodStatus {
+    fn cells(&self) -> Vec<(&'static str, String)> {
+        let rate = |name, limit: Option<u64>| {
+            Some(format!("{name}={}", scaled(limit?, 1000, ["", "k", "M", "G", "T"])))
+        };
+        let limits = [
+            rate("egress", self.limits.egress_bandwidth),
+            rate("ingress", self.limits.ingress_bandwidth),
+            rate("connection", self.limits.connection_bandwidth),
+            self.limits.dscp.map(|dscp| format!("dscp={dscp}")),
+        ];
+        vec![
+            ("NAMESPACE", self.namespace.clone()),
+            ("POD", self.name.clone()),
+            ("NODE", self.node.clone()),
+            ("PATH", self.path.label().into()),
+            ("OPEN", format!("{}/{}", self.lane.open, self.limits.max_connections.unwrap_or(0))),
+            ("SENT", bytes(self.lane.bytes_sent)),
+            ("RECEIVED", bytes(self.lane.bytes_received)),
+            ("LIMITS", limits.into_iter().flatten().collect::<Vec<_>>().join(",")),
+            ("REASON", self.reason.map(because).unwrap_or_default()),
+        ]
+    }
+}
+
+impl Row for Connection {
+    fn cells(&self) -> Vec<(&'static str, String)> {
+        let peer =
+            self.peer_pod.as_ref().map_or(self.peer.to_string(), |pod| format!("{pod}:{}", self.peer.port()));
+        vec![
+            ("NAMESPACE", self.namespace.clone()),
+            ("POD", format!("{}:{}", self.pod, self.local.port())),
+            ("ROLE", either(self.role == Role::Client, "client", "server")),
+            ("PEER", peer),
+            ("SERVICE", self.service.clone().unwrap_or_default()),
+            ("PATH", self.path.label().into()),
+            ("SENT", bytes(self.bytes_sent)),
+            ("RECEIVED", bytes(self.bytes_received)),
+            ("RTT", format!("{:.2}ms", self.round_trip_micros as f64 / 1000.0)),
+        ]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_align_and_a_value_cannot_break_its_line() {
+        let check = |node: &str, detail: &str| Check {
+            node: node.into(),
+            name: "x".into(),
+            outcome: Outcome::Fail,
+            detail: detail.into(),
+        };
+        let expected = "\
+NODE     CHECK   OUTCOME   DETAIL
+a        x       FAIL      one two [2J
+longer   x       FAIL      -
+";
+        assert_eq!(render(&[check("a", "one\ntwo\x1b[2J"), check("longer", "")]), expected);
+    }
+
+    #[test]
+    fn amounts_take_the_largest_unit_that_fits() {
+        assert_eq!(
+            [0, 1000, 1536, 10 << 20, u64::MAX].map(bytes),
+            ["0B", "1000B", "1.5KiB", "10MiB", "16777216TiB"]
+        );
+    }
+}

@@ -1,0 +1,203 @@
+//! The CLI's questions and the routers' answers. The answers are also what `-o json` prints.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::policy::Protocol;
+use crate::reason::Reason;
+use crate::settings::Limits;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "ask", rename_all = "camelCase")]
+pub enum Question {
+    /// Answered by a list of one [`NodeStatus`].
+    Status,
+    /// Answered by a list of [`Check`].
+    Check,
+    /// Answered by a list of [`PodStatus`].
+    Pods(Filter),
+    /// Answered by a list of [`Connection`].
+    Connections(Filter),
+    /// Asked of the client's node, and answered by an [`Explanation`] that lacks the servers' side.
+    Departure { pod: Filter, destination: SocketAddr, protocol: Protocol },
+    /// Asked of the server's node, and answered by an [`Arrival`], or null if no pod has the address.
+    Arrival { client: IpAddr, server: SocketAddr, protocol: Protocol },
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Filter {
+    pub namespace: Option<String>,
+    pub name: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Path {
+    Lane,
+    Overlay,
+}
+
+impl Path {
+    pub fn unless(obstacle: Option<Reason>) -> Self {
+        if obstacle.is_some() { Self::Overlay } else { Self::Lane }
+    }
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Lane => "lane",
+            Self::Overlay => "overlay",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeStatus {
+    pub node: String,
+    pub version: String,
+    pub overlay_ready: bool,
+    /// Why new connections or new containers do not get the lane.
+    pub lane_fault: Option<String>,
+    /// Whether BPF LSM programs hide the node's interfaces from pods.
+    pub lsm: bool,
+    pub controller_connected: bool,
+    /// Of the policy and view in force. Comparable only between nodes that follow the same replica.
+    pub generation: Option<u64>,
+    pub policies: usize,
+    pub pods: usize,
+    pub lane_pods: usize,
+    /// The nodes that this node's pods have dialed lately, each with why the lane to it is down, or null.
+    pub peers: BTreeMap<String, Option<Reason>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Check {
+    pub node: String,
+    pub name: String,
+    pub outcome: Outcome,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Pass,
+    Warn,
+    Fail,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PodStatus {
+    pub namespace: String,
+    pub name: String,
+    pub node: String,
+    pub addresses: Vec<IpAddr>,
+    pub path: Path,
+    pub reason: Option<Reason>,
+    /// Whether each container has the shim, by name.
+    pub containers: BTreeMap<String, bool>,
+    /// The listeners that the lane reaches.
+    pub listeners: Vec<SocketAddr>,
+    pub policies: Vec<String>,
+    /// `max_connections` is the quota in force, whether or not the pod lowered it.
+    pub limits: Limits,
+    pub lane: LaneUsage,
+}
+
+/// Since the pod started.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LaneUsage {
+    pub open: u64,
+    pub dialed: u64,
+    pub accepted: u64,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+}
+
+/// One end of a TCP connection.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Connection {
+    pub namespace: String,
+    pub pod: String,
+    pub node: String,
+    pub role: Role,
+    pub local: SocketAddr,
+    /// A Service's backend on the lane; on the overlay, only kube-proxy knows it, and this is the ClusterIP.
+    pub peer: SocketAddr,
+    pub peer_pod: Option<String>,
+    pub service: Option<String>,
+    pub path: Path,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+    pub round_trip_micros: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Client,
+    Server,
+}
+
+/// What would become of a new connection.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    pub source: IpAddr,
+    pub destination: SocketAddr,
+    pub service: Option<String>,
+    /// Set, with no routes, for a Service whose backends the node does not track.
+    pub reason: Option<Reason>,
+    /// One for each backend of a Service, or else one.
+    pub routes: Vec<Route>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Route {
+    pub server: SocketAddr,
+    pub pod: Option<String>,
+    /// The node whose router judges ingress.
+    pub node: Option<String>,
+    pub egress: Ruling,
+    pub ingress: Option<Ruling>,
+    pub allowed: bool,
+    pub path: Path,
+    pub reason: Option<Reason>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "verdict", rename_all = "lowercase")]
+pub enum Ruling {
+    /// No policy applies.
+    Open,
+    Allowed {
+        policy: String,
+    },
+    /// These isolate the pod, and none of them allows the connection.
+    Denied {
+        policies: Vec<String>,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Arrival {
+    pub pod: Option<String>,
+    pub ingress: Ruling,
+    pub reason: Option<Reason>,
+}
+
+impl Route {
+    /// Completes the client's half of a route with the server's.
+    pub fn arrive(&mut self, arrival: Option<Arrival>) {
+        let obstacle = arrival.as_ref().map_or(Some(Reason::NotAPod), |arrival| arrival.reason);
+        (self.pod, self.ingress) = arrival.map_or((None, None), |it| (it.pod, Some(it.ingress)));
+        self.allowed =
+            !self.ingress.iter().chain([&self.egress]).any(|it| matches!(it, Ruling::Denied { .. }));
+        self.reason = if self.allowed { self.reason.or(obstacle) } else { Some(Reason::Denied) };
+        self.path = Path::unless(self.reason);
+    }
+}

@@ -1,0 +1,150 @@
+//! The router's metrics. Their number is bounded by the node's pods: no label names a peer or an address.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hostlane_api::metrics::Scrape;
+use hostlane_model::reason::Reason;
+use hostlane_model::report::{Filter, PodStatus};
+use hostlane_model::sandbox::SandboxId;
+use parking_lot::Mutex;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::DescriptorEncoder;
+use prometheus_client::registry::Registry;
+
+use super::{node, pods};
+use crate::daemon::Router;
+
+/// Anyone may scrape, so the kernel is asked for its sockets no more often than this.
+const FRESH_FOR: Duration = Duration::from_secs(1);
+
+pub fn registry(router: &Arc<Router>) -> Registry {
+    let mut registry = Registry::with_prefix("hostlane");
+    router.audit.register(&mut registry);
+    registry.register(
+        "sync_lag_seconds",
+        "From the controller's learning of a change to its arrival",
+        router.uplink.lag(),
+    );
+    if let Ok(lane) = &router.lane {
+        let counters = lane.counters();
+        registry.register("dials", "Decisions on a pod's path to a destination", counters.dials.clone());
+        registry.register("dial_seconds", "How long a decision took", counters.dial_seconds.clone());
+    }
+    registry.register_collector(Box::new(Readings { router: router.clone(), sample: Mutex::default() }));
+    registry
+}
+
+struct Readings {
+    router: Arc<Router>,
+    sample: Mutex<Sample>,
+}
+
+#[derive(Default)]
+struct Sample {
+    taken: Option<Instant>,
+    pods: BTreeMap<SandboxId, PodStatus>,
+}
+
+impl Sample {
+    fn refresh(&mut self, router: &Router) {
+        if self.taken.is_some_and(|taken| taken.elapsed() < FRESH_FOR) {
+            return;
+        }
+        let all = Filter::default();
+        let mut pods = pods::with_live_bytes(router, &all).unwrap_or_else(|_| pods::statuses(router, &all));
+        // A sample can miss a closing connection, and Prometheus would read the dip as a restart.
+        for (id, pod) in &mut pods {
+            let earlier = self.pods.get(id).map(|pod| pod.lane).unwrap_or_default();
+            pod.lane.bytes_sent = pod.lane.bytes_sent.max(earlier.bytes_sent);
+            pod.lane.bytes_received = pod.lane.bytes_received.max(earlier.bytes_received);
+        }
+        *self = Self { taken: Some(Instant::now()), pods };
+    }
+}
+
+impl Collector for Readings {
+    fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let mut scrape = Scrape(encoder);
+        encode_node(&mut scrape, &self.router)?;
+        let mut sample = self.sample.lock();
+        sample.refresh(&self.router);
+        // While one sandbox replaces another, two have the pod's name.
+        let named: BTreeMap<_, _> =
+            sample.pods.values().map(|pod| ((&pod.namespace, &pod.name), pod)).collect();
+        encode_pods(&mut scrape, &named.into_values().collect::<Vec<_>>())
+    }
+}
+
+fn encode_node(scrape: &mut Scrape<'_>, router: &Router) -> fmt::Result {
+    let status = node::status(router);
+    scrape.gauges("build_info", "The router's version", [([("version", &*status.version)], 1)])?;
+    scrape.gauge("overlay_ready", "Whether the node can take pods", status.overlay_ready.into())?;
+    scrape.gauge(
+        "lane_ready",
+        "Whether new pods and connections get the lane",
+        status.lane_fault.is_none().into(),
+    )?;
+    scrape.gauge(
+        "controller_connected",
+        "Whether policy is being kept current",
+        status.controller_connected.into(),
+    )?;
+    let failing = status.peers.values().flatten().count();
+    let peers = [("ok", status.peers.len() - failing), ("failing", failing)];
+    scrape.gauges(
+        "peers",
+        "Nodes dialed lately, by their probes",
+        peers.map(|(state, count)| ([("state", state)], count as u64)),
+    )
+}
+
+fn encode_pods(scrape: &mut Scrape<'_>, pods: &[&PodStatus]) -> fmt::Result {
+    let mut by_path = BTreeMap::from([([("path", "lane"), ("reason", "")], 0)]);
+    for pod in pods {
+        *by_path
+            .entry([("path", pod.path.label()), ("reason", pod.reason.map_or("", Reason::label))])
+            .or_default() += 1;
+    }
+    scrape.gauges("pods", "Pods, by their path and the reason for it", by_path)?;
+
+    let open = pods.iter().map(|pod| ([("namespace", &*pod.namespace), ("pod", &*pod.name)], pod.lane.open));
+    scrape.gauges("pod_lane_open_connections", "Lane connections that the pod holds", open)?;
+    let opened =
+        split(pods, "role", |pod| [("client", Some(pod.lane.dialed)), ("server", Some(pod.lane.accepted))]);
+    scrape.counters("pod_lane_connections", "Lane connections that the pod has had", opened)?;
+    let bytes = split(pods, "direction", |pod| {
+        [("egress", Some(pod.lane.bytes_sent)), ("ingress", Some(pod.lane.bytes_received))]
+    });
+    scrape.counters("pod_lane_bytes", "Payload on the lane, which the kubelet does not count", bytes)?;
+    let limits = split(pods, "limit", |PodStatus { limits, .. }| {
+        [
+            ("egress-bandwidth", limits.egress_bandwidth),
+            ("ingress-bandwidth", limits.ingress_bandwidth),
+            ("connection-bandwidth", limits.connection_bandwidth),
+            ("max-connections", limits.max_connections.map(Into::into)),
+            ("dscp", limits.dscp.map(Into::into)),
+        ]
+    });
+    scrape.gauges("pod_limit", "The pod's limits, with bandwidths in bits per second", limits)
+}
+
+/// For each pod, one series per value of a further label.
+fn split<'a, const N: usize>(
+    pods: &[&'a PodStatus],
+    label: &'static str,
+    values: fn(&PodStatus) -> [(&'static str, Option<u64>); N],
+) -> impl Iterator<Item = hostlane_api::metrics::Sample<'a, 3>> {
+    pods.iter().flat_map(move |&pod| {
+        let labels = move |kind| [("namespace", &*pod.namespace), ("pod", &*pod.name), (label, kind)];
+        values(pod).into_iter().filter_map(move |(kind, value)| Some((labels(kind), value?)))
+    })
+}
+
+impl fmt::Debug for Readings {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Readings").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,104 @@
+//! The node's own state, and whether its kernel and runtime can run the lane.
+
+use std::fs;
+use std::ops::RangeInclusive;
+
+use hostlane_model::report::{Check, Filter, NodeStatus, Outcome, Path};
+
+use super::pods;
+use crate::daemon::Router;
+use crate::lane::report::Health;
+
+const NO_NRI: &str = "the container runtime's NRI socket does not answer, so new containers get no shim";
+
+pub fn status(router: &Router) -> NodeStatus {
+    let pods = pods::statuses(router, &Filter::default());
+    let peers = router.lane.iter().flat_map(|lane| lane.peers()).filter_map(|(node, health)| match health {
+        Health::Untested => None,
+        Health::LeasedUntil(_) => Some((node, None)),
+        Health::Failed(reason) => Some((node, Some(reason))),
+    });
+    let (peers, lane_fault) = (peers.collect(), lane_fault(router));
+    let state = router.state.read();
+    NodeStatus {
+        node: state.node_name.clone(),
+        version: env!("CARGO_PKG_VERSION").into(),
+        overlay_ready: router.overlay.ready(),
+        lane_fault,
+        lsm: router.lane.as_ref().is_ok_and(|lane| lane.has_lsm()),
+        controller_connected: router.uplink.connected(),
+        generation: state.generation,
+        policies: state.view.policies.len(),
+        pods: pods.len(),
+        lane_pods: pods.values().filter(|pod| pod.path == Path::Lane).count(),
+        peers,
+    }
+}
+
+fn guard_fault(router: &Router) -> Option<String> {
+    router.lane.as_ref().map_or_else(|cause| Some(cause.clone()), |lane| lane.fault())
+}
+
+fn lane_fault(router: &Router) -> Option<String> {
+    let unsynced = router.state.read().generation.is_none();
+    guard_fault(router)
+        .or_else(|| unsynced.then(|| "the router has not heard from the controller".into()))
+        .or_else(|| (!router.nri.connected()).then(|| NO_NRI.into()))
+}
+
+pub fn checks(router: &Router) -> Vec<Check> {
+    let status = status(router);
+    let check = |name: &str, good: &str, severity, trouble: Option<&str>| Check {
+        node: status.node.clone(),
+        name: name.into(),
+        outcome: if trouble.is_some() { severity } else { Outcome::Pass },
+        detail: trouble.unwrap_or(good).into(),
+    };
+    let unless = |holds: bool, trouble| (!holds).then_some(trouble);
+    let kernel = format!("Linux {}", sysctl("kernel/osrelease"));
+    let no_btf = format!("{kernel} has no /sys/kernel/btf/vmlinux, which the guard needs");
+    let has_btf = fs::exists("/sys/kernel/btf/vmlinux").unwrap_or(false);
+    let clash = ephemeral_clash(&sysctl("net/ipv4/ip_local_port_range"), &router.config.lane_ports);
+
+    let mut checks = vec![
+        check("kernel", &kernel, Outcome::Fail, unless(has_btf, &*no_btf)),
+        check("guard", "loaded, and passed its self-test", Outcome::Fail, guard_fault(router).as_deref()),
+    ];
+    // Without a guard, neither is tried.
+    if router.lane.is_ok() {
+        let no_lsm = "BPF LSM is off (boot with lsm=...,bpf): pods can read the node's interfaces through a lane socket";
+        checks.extend([
+            check("lsm", "BPF LSM is in force", Outcome::Warn, unless(status.lsm, no_lsm)),
+            check(
+                "runtime",
+                "registered as an NRI plugin",
+                Outcome::Fail,
+                unless(router.nri.connected(), NO_NRI),
+            ),
+        ]);
+    }
+    let no_overlay = "the tunnel, routes or firewall could not be set up; the router's log says why";
+    let no_controller = "not connected: the last policy holds, and new pods cannot start";
+    checks.extend([
+        check("ports", "the lane's ports are clear of ephemeral ports", Outcome::Warn, clash.as_deref()),
+        check(
+            "overlay",
+            "the tunnel, routes and firewall are set up",
+            Outcome::Fail,
+            unless(status.overlay_ready, no_overlay),
+        ),
+        check("controller", "connected", Outcome::Fail, unless(status.controller_connected, no_controller)),
+    ]);
+    checks
+}
+
+fn sysctl(name: &str) -> String {
+    fs::read_to_string(format!("/proc/sys/{name}")).unwrap_or_default().trim().into()
+}
+
+fn ephemeral_clash(range: &str, lane_ports: &RangeInclusive<u16>) -> Option<String> {
+    let mut bounds = range.split_whitespace().map(|bound| bound.parse::<u16>().ok());
+    let (first, last) = (bounds.next()??, bounds.next()??);
+    (first <= *lane_ports.end() && *lane_ports.start() <= last)
+        .then(|| format!("net.ipv4.ip_local_port_range ({first}-{last}) overlaps the lane's ports"))
+}

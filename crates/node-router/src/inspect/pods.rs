@@ -1,0 +1,63 @@
+//! Each pod's path, limits and usage.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use hostlane_model::reason::Reason;
+use hostlane_model::report::{Filter, LaneUsage, Path, PodStatus};
+use hostlane_model::sandbox::SandboxId;
+
+use super::selected;
+use crate::daemon::Router;
+
+/// From memory, and so without the bytes of connections that are still open.
+pub fn statuses(router: &Router, filter: &Filter) -> BTreeMap<SandboxId, PodStatus> {
+    let mut reports = router.lane.as_ref().map(|lane| lane.pods()).unwrap_or_default();
+    let state = router.state.read();
+    let statuses = selected(&state, filter).map(|(sandbox, pod)| {
+        let known = state.pod_of(sandbox);
+        let mut status = PodStatus {
+            namespace: pod.namespace.clone(),
+            name: pod.name.clone(),
+            node: state.node_name.clone(),
+            addresses: sandbox.addresses.iter().map(|own| own.0).collect(),
+            path: Path::Overlay,
+            reason: known.and_then(|pod| pod.held_back).or(Some(Reason::NodeNotReady)),
+            containers: BTreeMap::new(),
+            listeners: Vec::new(),
+            policies: known.iter().flat_map(|pod| &pod.policies).map(ToString::to_string).collect(),
+            limits: known.map(|pod| pod.settings.limits).unwrap_or_default(),
+            lane: LaneUsage::default(),
+        };
+        if let Some(report) = reports.remove(&sandbox.id()) {
+            (status.path, status.reason) = (Path::unless(report.held_back), report.held_back);
+            (status.containers, status.listeners) = (report.injected, report.listeners);
+            status.limits.max_connections = Some(report.max_connections);
+            status.lane = LaneUsage {
+                open: report.usage.connections(),
+                dialed: report.usage.dialed,
+                accepted: report.usage.accepted,
+                bytes_sent: report.usage.bytes_sent,
+                bytes_received: report.usage.bytes_received,
+            };
+        }
+        (sandbox.id(), status)
+    });
+    statuses.collect()
+}
+
+/// Blocks while the kernel lists sockets. A connection that closes meanwhile is missed, never counted twice.
+pub fn with_live_bytes(router: &Router, filter: &Filter) -> io::Result<BTreeMap<SandboxId, PodStatus>> {
+    let mut pods = statuses(router, filter);
+    if let Ok(lane) = &router.lane
+        && pods.values().any(|pod| pod.lane.open > 0)
+    {
+        for socket in lane.connections()? {
+            if let Some(pod) = pods.get_mut(&SandboxId(socket.tag.sandbox)) {
+                pod.lane.bytes_sent += socket.bytes_sent;
+                pod.lane.bytes_received += socket.bytes_received;
+            }
+        }
+    }
+    Ok(pods)
+}

@@ -1,0 +1,220 @@
+//! The CLI and the metrics, against connections whose path the kernel has confirmed.
+
+use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
+use std::process::{Command, Stdio};
+
+use hostlane_e2e::*;
+
+const MEBIBYTE: u64 = 1 << 20;
+
+/// Runs the plugin as kubectl finds it, from the build that these tests belong to.
+fn command(test: &Test, arguments: &str) -> Command {
+    let programs = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned();
+    let path = format!("{}:{}", programs.display(), std::env::var("PATH").unwrap());
+    let mut command = Command::new("kubectl");
+    command.env("PATH", path).arg("hostlane").args(["-n", &test.name]).args(arguments.split(' '));
+    command
+}
+
+fn cli(test: &Test, arguments: &str) -> Output {
+    Output::of(&mut command(test, arguments))
+}
+
+fn ask(test: &Test, arguments: &str) -> Value {
+    serde_json::from_str(&cli(test, &format!("{arguments} -o json")).success()).unwrap()
+}
+
+#[track_caller]
+fn assert_holds(actual: &Value, expected: Value) {
+    let mut merged = actual.clone();
+    api::merge(&mut merged, expected.clone());
+    assert_eq!(*actual, merged, "expected {expected}");
+}
+
+#[track_caller]
+fn assert_line(text: &str, words: &[&str]) {
+    assert!(text.lines().any(|line| words.iter().all(|word| line.contains(word))), "no {words:?} in\n{text}");
+}
+
+fn web_service(test: &Test) -> SocketAddr {
+    let spec = json!({"selector": {"app": "web"}, "ports": [{"port": 8080, "targetPort": 80}]});
+    (test.service("web", spec)[0], 8080).into()
+}
+
+#[test]
+fn status_check_pods_and_connections_show_what_is_on_which_path() {
+    let test = Test::start();
+    let [client, server, slow] = test.pods([
+        pod("client").annotate("hostlane.io/max-connections", "50"),
+        pod("server").on(1).label("app", "web").serving(80),
+        pod("slow").path(Path::Overlay),
+    ]);
+    let service = web_service(&test);
+    let (here, there) = (&nodes()[0].name, &nodes()[1].name);
+    client.await_path(service, Path::Lane);
+    let held = Held::open(&client, &server, service, Path::Lane);
+    let other = Held::open(&slow, &server, server.at(80), Path::Overlay);
+
+    let status = &ask(&test, &format!("status {here}"))["items"][0];
+    assert_holds(status, json!({"node": here, "overlayReady": true, "controllerConnected": true}));
+    assert!(status["laneFault"].is_null() && status["generation"].is_u64(), "{status}");
+    assert_eq!(status["peers"].get(there), Some(&Value::Null), "{status}");
+    assert_line(&cli(&test, "status").success(), &[there, "ready", "connected"]);
+    assert_line(&cli(&test, "check").success(), &[there, "guard", "pass"]);
+
+    let pods = &ask(&test, "pods")["items"];
+    assert_holds(&pods[0], json!({"name": "client", "path": "lane", "limits": {"maxConnections": 50}}));
+    assert_holds(&pods[1], json!({"name": "server", "node": there, "containers": {"main": true}}));
+    assert_holds(&pods[2], json!({"name": "slow", "path": "overlay", "reason": "opted-out"}));
+    assert_line(&cli(&test, "pods -A").success(), &[&test.name, "slow", "hostlane.io/mode is overlay"]);
+
+    let named = |pod: &str| format!("{}/{pod}", test.name);
+    let listed = ask(&test, "connections");
+    let end = |pod: &str, peer: &str| {
+        let found =
+            api::items(&listed["items"]).iter().find(|it| it["pod"] == pod && it["peerPod"] == named(peer));
+        found.unwrap_or_else(|| panic!("nothing from {pod} to {peer} in {listed:#}"))
+    };
+    let dialed = json!({"path": "lane", "role": "client", "service": named("web"), "peer": server.at(80)});
+    assert_holds(end("client", "server"), dialed);
+    assert_holds(end("server", "client"), json!({"path": "lane", "role": "server", "local": server.at(80)}));
+    assert_holds(end("slow", "server"), json!({"path": "overlay", "role": "client"}));
+    assert_holds(end("server", "slow"), json!({"path": "overlay", "role": "server"}));
+    for pod in ["client", "slow"] {
+        let end = end(pod, "server");
+        assert!(
+            end["bytesReceived"].as_u64() > Some(0) && end["roundTripMicros"].as_u64() > Some(0),
+            "{end}"
+        );
+    }
+
+    let mut watch = command(&test, "connections client --watch").stdout(Stdio::piped()).spawn().unwrap();
+    let lines = BufReader::new(watch.stdout.take().unwrap()).lines();
+    assert_eq!(lines.map(Result::unwrap).filter(|line| line.starts_with("NAMESPACE")).take(2).count(), 2);
+    assert!(watch.wait().unwrap().success(), "it ends quietly when its reader does");
+    held.assert_alive();
+    other.assert_alive();
+}
+
+#[test]
+fn explain_foretells_the_verdict_and_the_path() {
+    let test = Test::start();
+    let web = |name| pod(name).on(1).label("app", "web").serving(80);
+    let [client, fast, slow] = test.pods([pod("client"), web("fast"), web("slow").path(Path::Overlay)]);
+    web_service(&test);
+    let route = |arguments: &str| ask(&test, &format!("explain client {arguments}"))["routes"][0].clone();
+    let named = |name: &str| format!("{}/{name}", test.name);
+
+    client.await_path(fast.at(80), Path::Lane);
+    client.await_path(slow.at(80), Path::Overlay);
+    let open = json!({"verdict": "open"});
+    assert_holds(
+        &route("fast:80"),
+        json!({"allowed": true, "path": "lane", "egress": open, "ingress": open}),
+    );
+    assert_holds(&route(&slow.at(80).to_string()), json!({"pod": named("slow"), "reason": "peer-held-back"}));
+    assert_holds(&route("pod/fast:81"), json!({"path": "overlay", "reason": "no-listener"}));
+    assert_holds(&route("fast:80 --protocol udp"), json!({"path": "overlay", "reason": "not-tcp"}));
+    eventually("both backends", || {
+        let explanation = ask(&test, &format!("explain client web.{}:8080", test.name));
+        let mut paths: Vec<_> =
+            api::items(&explanation["routes"]).iter().map(|it| api::text(&it["path"])).collect();
+        paths.sort_unstable();
+        check(paths == ["lane", "overlay"], &explanation)
+    });
+
+    test.policy("closed", json!({"podSelector": {"matchLabels": {"app": "web"}}}));
+    client.await_failure(fast.at(80), "ETIMEDOUT");
+    let denied = json!({"verdict": "denied", "policies": [named("closed")]});
+    assert_holds(&route("fast:80"), json!({"allowed": false, "egress": open, "ingress": denied}));
+    assert_line(&cli(&test, "explain client fast:80").success(), &["Ingress", "denied", &named("closed")]);
+
+    test.policy("web", json!({"podSelector": {}, "ingress": [{"ports": [{"port": 80}]}]}));
+    client.await_path(fast.at(80), Path::Lane);
+    assert_holds(
+        &route("fast:80"),
+        json!({"allowed": true, "path": "lane", "ingress": {"policy": named("web")}}),
+    );
+
+    for (arguments, cause) in [
+        ("explain nobody fast:80", "has no pod nobody"),
+        ("explain client nowhere:80", "no Service or pod nowhere"),
+        ("explain client web:80", "[8080]"),
+        ("status no-such-node", "it has no router"),
+        ("status --hostlane-namespace default", "no router runs in namespace default"),
+    ] {
+        let output = cli(&test, arguments);
+        assert!(output.status == 1 && output.stderr.contains(cause), "{arguments}: {}", output.stderr);
+    }
+}
+
+/// The sum of a metric's series that have all of `labels`, from the pods of a component on one node, or on all.
+fn metric(component: Component, node: Option<&str>, name: &str, labels: &[&str]) -> u64 {
+    let pods =
+        component.pods().into_iter().filter(|pod| node.is_none_or(|node| pod["spec"]["nodeName"] == node));
+    let scrape = |pod: Value| {
+        let (metadata, container) = (&pod["metadata"], &pod["spec"]["containers"][0]);
+        let port = &api::items(&container["ports"]).iter().find(|port| port["name"] == "http").unwrap()["containerPort"];
+        let (namespace, name) = (api::text(&metadata["namespace"]), api::text(&metadata["name"]));
+        api::request(
+            "GET",
+            &format!("/api/v1/namespaces/{namespace}/pods/{name}:{port}/proxy/metrics"),
+            "text/plain",
+            "",
+        )
+        .1
+    };
+    let text: String = pods.map(scrape).collect();
+    let wanted = |line: &&str| {
+        line.split(['{', ' ']).next() == Some(name) && labels.iter().all(|it| line.contains(it))
+    };
+    text.lines().filter(wanted).map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+}
+
+#[test]
+fn metrics_agree_with_the_traffic_sent() {
+    let test = Test::start();
+    let [client, server, slow] = test.pods([
+        pod("client"),
+        pod("server").on(1).serving(80),
+        pod("slow").on(1).path(Path::Overlay).serving(80),
+    ]);
+    let router = |name: &str, labels: &[&str]| metric(Component::Router, None, name, labels);
+    let namespace = format!("namespace=\"{}\"", test.name);
+    let readings = || {
+        [
+            router("hostlane_pod_lane_connections_total", &[&namespace, "pod=\"client\"", "role=\"client\""]),
+            router("hostlane_pod_lane_connections_total", &[&namespace, "pod=\"server\"", "role=\"server\""]),
+            router("hostlane_pod_lane_bytes_total", &[&namespace, "pod=\"client\"", "egress"]) / MEBIBYTE,
+            router("hostlane_pod_lane_bytes_total", &[&namespace, "pod=\"server\"", "ingress"]) / MEBIBYTE,
+        ]
+    };
+    let fallbacks = || router("hostlane_dials_total", &["path=\"overlay\"", "peer-held-back"]);
+    let (fallbacks_before, denials_before) = (fallbacks(), router("hostlane_policy_denials_total", &[]));
+
+    // One connection stays open, and its bytes count all the same.
+    let held = Held::open(&client, &server, server.at(80), Path::Lane);
+    let opened = ask(&test, "pods client")["items"][0]["lane"]["dialed"].as_u64().unwrap();
+    assert!(client.connect_many(server.at(80), 20).iter().all(|connection| connection.path() == Path::Lane));
+    client.assert_transfer(server.at(80), Path::Lane);
+    client.assert_transfer(slow.at(80), Path::Overlay);
+    eventually("the metrics to count the lane's traffic alone", || {
+        let seen = readings();
+        check(seen == [opened + 21, opened + 21, 4, 4], seen)
+    });
+    assert_eq!(router("hostlane_pod_lane_open_connections", &[&namespace, "pod=\"client\""]), 1);
+    assert!(fallbacks() > fallbacks_before && router("hostlane_dial_seconds_count", &[]) > 0);
+    assert!(router("hostlane_pods", &["reason=\"opted-out\""]) > 0);
+    assert_eq!(metric(Component::Router, Some(&nodes()[0].name), "hostlane_lane_ready", &[]), 1);
+
+    let revocations_before = router("hostlane_policy_revocations_total", &["lane"]);
+    test.policy("closed", json!({"podSelector": {}}));
+    held.assert_cut();
+    client.await_failure(server.at(80), "ETIMEDOUT");
+    assert!(router("hostlane_policy_revocations_total", &["lane"]) > revocations_before);
+    assert!(router("hostlane_policy_denials_total", &[]) > denials_before);
+    assert!(router("hostlane_sync_lag_seconds_count", &[]) > 0);
+    let routers = metric(Component::Controller, None, "hostlane_controller_routers", &[]);
+    assert_eq!(routers, Component::Router.pods().len() as u64);
+}

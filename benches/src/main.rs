@@ -6,6 +6,7 @@ mod load;
 mod measure;
 mod report;
 mod revocation;
+mod shaping;
 mod stage;
 mod workloads;
 
@@ -83,8 +84,12 @@ fn demo() -> Result<()> {
 fn run(options: &Run) -> Result<()> {
     let wanted =
         |name: &str| options.filters.is_empty() || options.filters.iter().any(|part| name.contains(part));
-    let names: Vec<_> =
-        workloads::ALL.iter().map(|workload| workload.name).chain(OTHERS.map(|(name, _)| name)).collect();
+    let names: Vec<_> = workloads::ALL
+        .iter()
+        .map(|workload| workload.name)
+        .chain(OTHERS.map(|(name, _)| name))
+        .chain([shaping::NAME])
+        .collect();
     for filter in &options.filters {
         let known = names.iter().any(|name| name.contains(filter));
         ensure!(known, "no benchmark's name contains '{filter}'; they are: {}", names.join(", "));
@@ -106,6 +111,11 @@ fn run(options: &Run) -> Result<()> {
                 .extend(placements.map(|&placement| compare(&stage, workload, placement, options.rounds)));
             report.write(&options.out)?;
         }
+    }
+    if wanted(shaping::NAME) {
+        let published = options.publish.then(|| in_repository("docs/performance"));
+        report.figures.extend(shaping::run([&options.out].into_iter().chain(&published))?);
+        report.write(&options.out)?;
     }
     for (name, benchmark) in OTHERS.into_iter().filter(|(name, _)| wanted(name)) {
         eprintln!("{name}");

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::stage::{Network, Stage};
-use crate::workloads::{Route, Workload};
+use crate::workloads::{FRESH_ROUNDS, Route, Workload};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -117,7 +117,7 @@ pub fn compare(stage: &Stage, workload: &Workload, placement: Placement, rounds:
     let (port, script) = workload.server;
     stage.serve(port, script);
     let address = |network| match (workload.route, network) {
-        (Route::Direct, _) => Some(stage.casts[&network].server.at(port)),
+        (Route::Direct | Route::Fresh, _) => Some(stage.casts[&network].server.at(port)),
         (Route::Service, Network::Routed) | (Route::OptedOut, Network::Host | Network::Routed) => None,
         (Route::Service, _) => Some(stage.service(network, port)),
         (Route::OptedOut, _) => Some(stage.casts[&Network::Overlay].server.at(port)),
@@ -125,6 +125,7 @@ pub fn compare(stage: &Stage, workload: &Workload, placement: Placement, rounds:
     let mut order: Vec<_> =
         stage.casts.keys().filter_map(|&network| Some((network, address(network)?))).collect();
     let mut all = BTreeMap::<Network, Series>::new();
+    let rounds = if workload.route == Route::Fresh { rounds.min(FRESH_ROUNDS) } else { rounds };
     for round in 0..=rounds {
         for &(network, address) in &order {
             let client = &stage.casts[&network].clients[&placement];

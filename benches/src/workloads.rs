@@ -29,6 +29,8 @@ pub type Server = (u16, fn(SocketAddr) -> String);
 #[derive(Clone, Copy, PartialEq)]
 pub enum Route {
     Direct,
+    /// Directly, to ports that no earlier round has dialled.
+    Fresh,
     Service,
     /// The lane's client and the overlay's both dial the overlay's server.
     OptedOut,
@@ -39,11 +41,13 @@ const SETUP: &[(Network, f64)] = &[(Network::Overlay, 1.3), (Network::Host, 0.8)
 const NO_WORSE: &[(Network, f64)] = &[(Network::Overlay, 0.95)];
 const ACROSS: &[Placement] = &[Placement::Across];
 
-const SWEEP: u16 = 6;
+const SWEEP: u16 = 4;
+/// A pod has 32 lane ports, and each round of `connect-first` needs fresh ones.
+pub const FRESH_ROUNDS: u16 = 5;
 const EPOLL: Server = (15000, |address| format!("exec {LOAD} load serve {address}"));
 const BLOCKING: Server = (15001, |address| format!("exec {LOAD} load serve {address} --blocking"));
 const MANY_PORTS: Server =
-    (16000, |address| format!("exec {LOAD} load serve {address} --ports {}", 10 * SWEEP));
+    (16000, |address| format!("exec {LOAD} load serve {address} --ports {}", (FRESH_ROUNDS + 1) * SWEEP));
 const IPERF3: Server = (15201, |address| format!("exec iperf3 --server --port {}", address.port()));
 const REDIS: Server =
     (15379, |address| format!("exec redis-server --protected-mode no --save '' --port {}", address.port()));
@@ -210,8 +214,8 @@ pub const ALL: &[Workload] = &[
         title: "first connection to a destination",
         placements: ACROSS,
         server: MANY_PORTS,
+        route: Route::Fresh,
         turn: |client, address, round| {
-            assert!(round < 10, "connect-first has fresh ports for nine rounds at most");
             load(
                 client,
                 &format!("sweep {} {SWEEP}", SocketAddr::new(address.ip(), address.port() + round * SWEEP)),

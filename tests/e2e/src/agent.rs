@@ -38,6 +38,7 @@ impl Agent {
             .args(["python3", "-S", "-c", include_str!("agent/main.py")])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
             .spawn()
             .expect("kubectl is on PATH");
         let lines = BufReader::new(kubectl.stdout.take().expect("it is piped")).lines();
@@ -52,9 +53,15 @@ impl Agent {
         let request =
             json!({"load": load, "module": module.name, "function": function, "arguments": arguments});
         let input = self.kubectl.stdin.as_mut().expect("it is piped");
-        input.write_all(format!("{request}\n").as_bytes()).map_err(|_| "the agent is gone")?;
-        let reply = self.replies.recv_timeout(LONGEST_CALL).map_err(|error| format!("no reply: {error}"))?;
+        let sent = input.write_all(format!("{request}\n").as_bytes());
+        let reply = sent.ok().and_then(|()| self.replies.recv_timeout(LONGEST_CALL).ok());
+        let reply = reply.ok_or_else(|| format!("the agent does not answer: {}", self.last_words()))?;
         serde_json::from_str(&reply).map_err(|error| format!("{error} in the reply {reply}"))?
+    }
+
+    fn last_words(&mut self) -> String {
+        let _ = self.kubectl.kill();
+        self.kubectl.stderr.take().and_then(|errors| std::io::read_to_string(errors).ok()).unwrap_or_default()
     }
 
     fn gather(&mut self, module: &Module, load: &mut Vec<[&'static str; 2]>) {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{PoisonError, RwLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
@@ -58,11 +58,14 @@ impl Drop for Test {
     fn drop(&mut self) {
         if std::thread::panicking() {
             for component in [Component::Router, Component::Controller] {
-                let logs = self.logs(component);
+                // From before the test too: a node says only once why it has no lane.
+                let logs = component.logs(Duration::from_secs(3600));
                 eprintln!("--- {} logs that name {}, or warn", component.name(), self.name);
-                let relevant = |line: &&str| line.contains(&self.name) || !line.contains(r#""INFO""#);
+                let relevant = |line: &&str| {
+                    line.contains(&self.name) || !(line.contains(r#""INFO""#) || line.contains("e2e-"))
+                };
                 let lines: Vec<_> = logs.lines().filter(relevant).collect();
-                eprintln!("{}", lines[lines.len().saturating_sub(40)..].join("\n"));
+                eprintln!("{}", lines[lines.len().saturating_sub(20)..].join("\n"));
             }
         }
     }

@@ -42,7 +42,8 @@ fn redis_stores_a_value_and_lists_its_client_by_pod_address() {
         let info = client.sh(&format!(
             "head -c {SIZE} /dev/urandom >/tmp/value
              redis-cli -h {host} -x set key </tmp/value
-             redis-cli -h {host} get key | head -c {SIZE} | cmp - /tmp/value
+             redis-cli -h {host} get key | head -c {SIZE} | sha256sum >/tmp/digest
+             sha256sum --check /tmp/digest </tmp/value
              redis-benchmark -h {host} -t incr -n 2000 -c 10 -q
              redis-cli -h {host} client info"
         ));

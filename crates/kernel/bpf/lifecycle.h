@@ -46,6 +46,8 @@ static __always_inline void write_option(struct bpf_sock_ops *ops, struct tag *t
 static __always_inline void on_accept(struct bpf_sock_ops *ops, struct tag *tag)
 {
 	tag->role = ROLE_SERVER;
+	// The one option that Linux does not pass on to an accepted socket.
+	tag->shadow[SHADOW_PRIORITY] = 0;
 	struct handshake_key key = handshake_key_of(ops);
 	struct handshake *handshake = bpf_map_lookup_elem(&handshakes, &key);
 	if (handshake) {

@@ -45,6 +45,13 @@ static __always_inline int socket_treatment(int name)
 	case SO_TIMESTAMPING_OLD:
 	case SO_TIMESTAMPING_NEW:
 		return TIMESTAMPING;
+	// These can only be read, as the kernel will say.
+	case SO_TYPE:
+	case SO_ERROR:
+	case SO_ACCEPTCONN:
+	case SO_PROTOCOL:
+	case SO_DOMAIN:
+
 	case SO_BROADCAST:
 	case SO_SNDBUF:
 	case SO_RCVBUF:

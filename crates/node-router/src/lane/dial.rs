@@ -13,13 +13,10 @@ use tokio::time::timeout;
 
 use super::admission::tcp_attempt;
 use super::grants::{Dialed, Plan};
-use super::session::{Health, Permit, Session};
+use super::session::{DIAL_PATIENCE, Health, Permit, Session};
 use super::{Lane, Ledger};
 use crate::audit::Path;
 use crate::state::State;
-
-/// Shorter than the shim's own patience, so that the answer is posted before it gives up.
-const PATIENCE: Duration = Duration::from_millis(200);
 
 impl Lane {
     /// Makes a grant or says why not, and posts the answer on the pod's board.
@@ -66,8 +63,7 @@ impl Lane {
 
         let name = sandbox.pod.as_ref().map(ToString::to_string).unwrap_or_default();
         let ask = async |(session, (backend, _)): (Result<Arc<Session>, Reason>, (SocketAddr, bool))| {
-            let answer = timeout(PATIENCE, session?.ask(plan.source.0, name.clone(), backend)).await;
-            answer.unwrap_or(Err(Reason::PeerUnreachable))
+            session?.ask(plan.source.0, name.clone(), backend).await
         };
         let answers = join_all(sessions.into_iter().zip(plan.backends.clone()).map(ask)).await;
         let first_refusal = answers.iter().find_map(|answer| answer.as_ref().err().copied());
@@ -84,7 +80,7 @@ impl Lane {
         let outdated = first_refusal.is_some() && epoch != ledger.epoch;
         if outdated || self::plan(&state, &sandbox, dialed.1)? != plan || !answers.iter().flatten().all(stands) {
             // Something changed on the way. This connection takes the overlay, and the next asks again.
-            ledger.epoch += 1;
+            ledger.epoch = ledger.epoch.max(epoch + 1);
             return Err(first_refusal.unwrap_or(Reason::PeerUnreachable));
         }
         ledger.grants.make(dialed, plan, answers.into_iter().map(Result::ok).collect())
@@ -99,7 +95,7 @@ impl Lane {
         let (name, node) = state.view.node_of(backend.ip()).ok_or(Reason::NotAPod)?;
         let ends = state.own_node().and_then(|own| own.lane_to(node));
         let ends = ends.filter(|(own, _)| backend.is_ipv6() || own.family() == Family::V4).ok_or(Reason::AddressFamily)?;
-        let open = || Session::open(self.clone(), name.into(), ends);
+        let open = || Session::open(self.clone(), name.into(), ends, Health::Untested);
         Ok(ledger.sessions.entry(name.into()).or_insert_with(open).clone())
     }
 
@@ -113,7 +109,7 @@ impl Lane {
             }
             state.steered.insert(service, backends);
         }
-        timeout(PATIENCE, self.overlay.sync()).await.ok().and_then(Result::ok).ok_or(Reason::NodeNotReady)
+        timeout(DIAL_PATIENCE, self.overlay.sync()).await.ok().and_then(Result::ok).ok_or(Reason::NodeNotReady)
     }
 
     /// Takes back every grant that would not be made now, and leaves nodes that have gone or moved.

@@ -112,12 +112,16 @@ impl Doors {
             seats: BTreeMap::new(),
         });
 
+        door.vacate_closed(&self.guard, keeper);
         let seated = door.seats.values().find(|occupant| occupant.listener_cookie == listener.cookie);
         let companion = match seated {
-            Some(occupant) => occupant.companion.clone(),
+            Some(occupant) => {
+                // The program has called `listen` again, perhaps to change its backlog.
+                rustix::net::listen(&occupant.companion, listener.backlog.try_into()?)?;
+                occupant.companion.clone()
+            }
             None => {
                 ensure!(companions < MAX_COMPANIONS_PER_POD, "the pod has {companions} companions already");
-                door.vacate_closed(&self.guard, keeper);
                 let index = (0..MAX_SEATS).find(|index| !door.seats.contains_key(index)).context("the door is full")?;
                 let companion = door.occupy(index, listener.cookie, listener.backlog, keeper)?;
                 self.guard.listeners.insert(&Seat::new(lane_port, index), &(socket.as_raw_fd() as u64))?;
@@ -126,6 +130,14 @@ impl Doors {
             }
         };
         Ok((companion, std::mem::take(&mut door.withdrawn)))
+    }
+
+    /// Has the guard treat the listener as closed.
+    pub fn unseat(&self, sandbox: SandboxId, listener_cookie: u64) {
+        for door in self.iter().filter(|door| door.sandbox == sandbox) {
+            let seats = door.seats.iter().filter(|(_, occupant)| occupant.listener_cookie == listener_cookie);
+            seats.for_each(|(index, _)| self.guard.listeners.remove(&Seat::new(door.lane_port, *index)));
+        }
     }
 
     pub fn withdraw(&mut self, lane_port: u16) -> Option<&Door> {

@@ -29,15 +29,9 @@ pub enum NotOpened {
     NotNow,
 }
 
-impl NotOpened {
-    pub fn may_pass(self) -> bool {
-        self == Self::NotNow
-    }
-}
-
 impl Listener {
     /// `None` unless it is a listening TCP socket.
-    pub fn inspect(socket: &OwnedFd) -> Option<Self> {
+    fn inspect(socket: &OwnedFd) -> Option<Self> {
         if sockopt::socket_protocol(socket).ok()? != Some(ipproto::TCP) {
             return None;
         }
@@ -54,12 +48,14 @@ impl Listener {
 }
 
 impl Lane {
-    pub(super) fn open_companion(
-        &self,
-        id: SandboxId,
-        socket: &OwnedFd,
-        listener: &Listener,
-    ) -> Result<Arc<OwnedFd>, NotOpened> {
+    pub(super) fn open_companion(&self, id: SandboxId, socket: &OwnedFd) -> Result<Arc<OwnedFd>, NotOpened> {
+        let Some(listener) = &Listener::inspect(socket) else {
+            // The kernel keeps a listener that was shut down, and not closed, in its seat.
+            if let Ok(cookie) = sockopt::socket_cookie(socket) {
+                self.ledger.lock().doors.unseat(id, cookie);
+            }
+            return Err(NotOpened::Unreachable);
+        };
         let state = self.state.read();
         let ledger = &mut *self.ledger.lock();
         let pod = ledger.pods.get(&id).ok_or(NotOpened::NotNow)?;

@@ -20,7 +20,7 @@ use tonic::transport::Server;
 use tonic::{Request, Response, Status};
 
 use super::Lane;
-use super::listener::Listener;
+use super::listener::NotOpened;
 use super::pod_stream::{Descriptors, PodStream};
 
 /// Past either limit, a pod's further connections wait in its socket's backlog until the shim gives up.
@@ -87,17 +87,16 @@ impl Pod for PodApi {
     }
 
     async fn listen(&self, request: Request<ListenRequest>) -> Result<Response<ListenReply>, Status> {
-        let descriptors = request.extensions().get::<Descriptors>().cloned().unwrap_or_default();
+        let descriptors = request.extensions().get::<Descriptors>().ok_or_else(|| Status::internal("no connection"))?;
+        let (lane, sandbox) = (self.lane.clone(), self.sandbox);
         // The socket closes before the reply leaves: the program may close and bind again right after it.
-        let reply = match descriptors.take_if(Listener::inspect) {
-            None => ListenReply { opened: false, retry: false },
-            Some((socket, listener)) => match self.lane.open_companion(self.sandbox, &socket, &listener) {
-                Ok(companion) => {
-                    descriptors.send(companion);
-                    ListenReply { opened: true, retry: false }
-                }
-                Err(refusal) => ListenReply { opened: false, retry: refusal.may_pass() },
-            },
+        let opened = descriptors.consume(move |socket| lane.open_companion(sandbox, socket)).await;
+        let reply = match opened.unwrap_or(Err(NotOpened::Unreachable)) {
+            Ok(companion) => {
+                descriptors.send(companion);
+                ListenReply { opened: true, retry: false }
+            }
+            Err(refusal) => ListenReply { opened: false, retry: refusal == NotOpened::NotNow },
         };
         Ok(Response::new(reply))
     }

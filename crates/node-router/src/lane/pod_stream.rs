@@ -20,21 +20,30 @@ const MAX_BYTES: usize = 16 * 1024;
 const LIFETIME: Duration = Duration::from_secs(1);
 
 /// What a call's handler shares with its connection.
-#[derive(Clone, Default)]
+///
+/// Closing what a pod sent, read or not, can take as long as the pod likes: a socket may linger, and a file
+/// may be on FUSE. So it happens off the runtime, and holds one of the pod's connection slots meanwhile.
+#[derive(Clone)]
 pub struct Descriptors(Arc<Mutex<Passed>>);
 
-#[derive(Default)]
 struct Passed {
     received: Vec<OwnedFd>,
     to_send: Option<Arc<OwnedFd>>,
+    _slot: OwnedSemaphorePermit,
 }
 
 impl Descriptors {
-    /// Takes the descriptor that the pod sent, if `inspect` knows it for one that is harmless to close.
-    pub fn take_if<T>(&self, inspect: impl FnOnce(&OwnedFd) -> Option<T>) -> Option<(OwnedFd, T)> {
-        let received = &mut self.0.lock().received;
-        let found = inspect(received.last()?)?;
-        Some((received.pop()?, found))
+    /// Shows `inspect` the descriptor that the pod sent, if any, and returns once it is closed.
+    pub async fn consume<T: Send + 'static>(
+        &self,
+        inspect: impl FnOnce(&OwnedFd) -> T + Send + 'static,
+    ) -> Option<T> {
+        let descriptors = self.clone();
+        let work = move || {
+            let received = descriptors.0.lock().received.pop();
+            received.as_ref().map(inspect)
+        };
+        tokio::task::spawn_blocking(work).await.ok()?
     }
 
     /// It leaves with the next bytes written, and so no later than the reply.
@@ -45,17 +54,17 @@ impl Descriptors {
 
 pub struct PodStream {
     /// `None` only while it is dropped.
-    socket: Option<(UnixStream, OwnedSemaphorePermit)>,
+    socket: Option<UnixStream>,
     descriptors: Descriptors,
     bytes_left: usize,
     expiry: Pin<Box<Sleep>>,
 }
 
 impl PodStream {
-    pub fn new(socket: UnixStream, permit: OwnedSemaphorePermit) -> Self {
+    pub fn new(socket: UnixStream, slot: OwnedSemaphorePermit) -> Self {
         Self {
-            socket: Some((socket, permit)),
-            descriptors: Descriptors::default(),
+            socket: Some(socket),
+            descriptors: Descriptors(Arc::new(Mutex::new(Passed { received: Vec::new(), to_send: None, _slot: slot }))),
             bytes_left: MAX_BYTES,
             expiry: Box::pin(tokio::time::sleep(LIFETIME)),
         }
@@ -63,17 +72,16 @@ impl PodStream {
 
     fn live_socket(&mut self, context: &mut Context<'_>) -> io::Result<&UnixStream> {
         let expired = self.expiry.as_mut().poll(context).is_ready();
-        self.socket.as_ref().filter(|_| !expired).map(|(socket, _)| socket).ok_or(io::ErrorKind::TimedOut.into())
+        self.socket.as_ref().filter(|_| !expired).ok_or(io::ErrorKind::TimedOut.into())
     }
 }
 
 impl Drop for PodStream {
-    /// Closing what a pod sent, read or not, can take as long as the pod likes: a socket may linger, and a
-    /// file may be on FUSE. So it happens off the runtime, and counts against the pod's connections.
     fn drop(&mut self) {
-        let socket = self.socket.take().map(|(socket, permit)| (socket.into_std(), permit));
+        let socket = self.socket.take().map(UnixStream::into_std);
         let received = std::mem::take(&mut self.descriptors.0.lock().received);
-        tokio::task::spawn_blocking(move || drop((received, socket)));
+        let slot = self.descriptors.clone();
+        tokio::task::spawn_blocking(move || drop((received, socket, slot)));
     }
 }
 

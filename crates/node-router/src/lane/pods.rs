@@ -19,6 +19,7 @@ use tokio::task::AbortHandle;
 use super::board::{Board, Spans};
 use super::{Lane, Ledger, pod_api, probe, redirects};
 use crate::nri::Injector;
+use crate::overlay;
 use crate::state::State;
 
 pub struct LanePod {
@@ -85,6 +86,7 @@ impl Lane {
             anyhow::Ok((socket::netns_cookie(UnixDatagram::unbound()?)?, redirects::exist_here()))
         })??;
         let board = Board::open(&directory, netns_cookie).context("writing its hint board")?;
+        self.guard.pods.remove(&id.0);
         if self.guard.usages.get(&id.0).is_none() {
             self.guard.usages.insert(&id.0, &Usage::default())?;
         }
@@ -159,7 +161,8 @@ impl Lane {
 impl LanePod {
     pub fn held_back(&self, state: &State) -> Option<Reason> {
         let Some(pod) = state.pod_of(&self.sandbox) else { return Some(Reason::NodeNotReady) };
-        pod.held_back.or(self.redirected.then_some(Reason::Redirected))
+        let unshaped = state.shaping_fails && overlay::shapes(&pod.settings.limits);
+        pod.held_back.or(self.redirected.then_some(Reason::Redirected)).or(unshaped.then_some(Reason::Limit))
     }
 }
 

@@ -26,12 +26,17 @@ use tonic::transport::Endpoint;
 
 use super::{Lane, random_id};
 
+/// Shorter than the shim's own patience, so that the answer is posted before it gives up.
+pub const DIAL_PATIENCE: Duration = Duration::from_millis(200);
 const LEASE: Duration = Duration::from_secs(2);
 const BEAT: Duration = Duration::from_millis(500);
 /// A peer that is silent for this long loses the session.
 const PATIENCE: Duration = Duration::from_secs(3);
 /// A session with no grants is kept, unrenewed, to spare the next dial a TLS handshake.
 const IDLE: Duration = Duration::from_secs(300);
+/// A session that failed is tried again this often, for this long after the last dial.
+const RETRY: Duration = Duration::from_millis(250);
+const MOURNING: Duration = Duration::from_secs(30);
 
 pub struct Session {
     pub lease: u64,
@@ -43,6 +48,7 @@ pub struct Session {
     /// Those that the peer has issued and not withdrawn, and this router has not released.
     tickets: Mutex<HashSet<u64>>,
     health: watch::Sender<Health>,
+    last_asked: Mutex<Instant>,
     wanted: Notify,
     outdated: Notify,
 }
@@ -76,7 +82,7 @@ impl Drop for Permit {
 }
 
 impl Session {
-    pub fn open(lane: Arc<Lane>, node: String, ends: (NodeIp, NodeIp)) -> Arc<Self> {
+    pub fn open(lane: Arc<Lane>, node: String, ends: (NodeIp, NodeIp), health: Health) -> Arc<Self> {
         let (requests, unsent) = mpsc::unbounded_channel();
         let session = Arc::new(Self {
             lease: random_id(),
@@ -85,7 +91,8 @@ impl Session {
             serial: AtomicU64::new(0),
             awaited: Mutex::default(),
             tickets: Mutex::default(),
-            health: watch::Sender::new(Health::Untested),
+            health: watch::Sender::new(health),
+            last_asked: Mutex::new(Instant::now()),
             wanted: Notify::new(),
             outdated: Notify::new(),
         });
@@ -103,8 +110,8 @@ impl Session {
     }
 
     pub async fn ask(&self, client: IpAddr, client_name: String, server: SocketAddr) -> Result<Permit, Reason> {
+        *self.last_asked.lock() = Instant::now();
         if let Health::Failed(reason) = self.health() {
-            self.wanted.notify_one();
             return Err(reason);
         }
         let admit = |serial| {
@@ -112,7 +119,16 @@ impl Session {
             let server_port = server.port().into();
             request::Kind::Admit(Admit { serial, client_address, client_name, server_address, server_port })
         };
-        let (permit, ()) = tokio::try_join!(self.call(admit), self.leased())?;
+        let answer = timeout(DIAL_PATIENCE, async { tokio::try_join!(self.call(admit), self.leased()) }).await;
+        let (permit, ()) = answer.unwrap_or_else(|_| {
+            // Spares further dials the same wait, until a lease proves the peer well.
+            self.health.send_if_modified(|health| {
+                let untested = *health == Health::Untested;
+                *health = if untested { Health::Failed(Reason::PeerUnreachable) } else { *health };
+                untested
+            });
+            Err(Reason::PeerUnreachable)
+        })?;
         permit.ok_or(Reason::PeerUnreachable)
     }
 
@@ -154,14 +170,20 @@ impl Session {
         };
         self.fail(&lane, Reason::PeerUnreachable);
         self.awaited.lock().clear();
-        if let Err(error) = outcome {
+        if let Err(error) = &outcome {
             tracing::debug!(node, "a session ended: {error:#}");
-            // Meanwhile dials are refused from memory.
-            tokio::time::sleep(BEAT).await;
+            tokio::time::sleep(RETRY).await;
         }
         let mut ledger = lane.ledger.lock();
-        ledger.sessions.remove(&node);
-        ledger.forget_refusals();
+        if outcome.is_err() && self.last_asked.lock().elapsed() < MOURNING {
+            // It starts out failed, so that no connect waits for a router that may stay away.
+            let successor = Self::open(lane.clone(), node.clone(), self.ends, self.health());
+            *successor.last_asked.lock() = *self.last_asked.lock();
+            ledger.sessions.insert(node, successor);
+        } else {
+            ledger.sessions.remove(&node);
+            ledger.forget_refusals();
+        }
     }
 
     async fn connect(
@@ -214,7 +236,6 @@ impl Session {
     }
 
     async fn keep_leased(&self, lane: &Lane, node: &str, welcome: Welcome) -> anyhow::Result<()> {
-        let mut last_wanted = Instant::now();
         loop {
             let (started, lease_start) = (Instant::now(), guard::now());
             let echo = timeout(PATIENCE, self.call(|serial| request::Kind::Renew(Renew { serial })));
@@ -226,13 +247,13 @@ impl Session {
                     lane.guard.leases.insert(&self.lease, &((lease_start + LEASE).as_nanos() as u64))?;
                     self.health.send_replace(Health::LeasedUntil(started + LEASE));
                     if let Health::Failed(_) = before {
-                        tracing::info!(node, "the node's lane ports answer again");
+                        tracing::info!(node, "the lane to the node is back");
                         lane.ledger.lock().reconsider_refusals();
                     }
                 }
                 // One lost packet is no verdict.
                 (Err(_), Health::LeasedUntil(end)) if end > Instant::now() + BEAT => {}
-                (Err(_), Health::Failed(_)) => {}
+                (Err(_), Health::Failed(Reason::ProbeFailed)) => {}
                 (Err(error), _) => {
                     tracing::warn!(node, "the node's lane ports failed a probe, so the overlay is used: {error:#}");
                     self.fail(lane, Reason::ProbeFailed);
@@ -240,19 +261,22 @@ impl Session {
                 }
             }
 
-            let failed = matches!(self.health(), Health::Failed(_));
-            if failed {
-                tokio::time::sleep_until(started + BEAT).await;
+            if !self.await_next_beat().await {
+                return Ok(());
             }
-            loop {
-                if timeout(BEAT, self.wanted.notified()).await.is_ok() || !self.tickets.lock().is_empty() {
-                    last_wanted = Instant::now();
-                    break;
-                } else if last_wanted.elapsed() > IDLE {
-                    return Ok(());
-                } else if failed {
-                    break;
-                }
+        }
+    }
+
+    /// `false` once the session has been idle for too long.
+    async fn await_next_beat(&self) -> bool {
+        loop {
+            let wanted = timeout(BEAT, self.wanted.notified()).await.is_ok();
+            if wanted || !self.tickets.lock().is_empty() {
+                return true;
+            } else if self.last_asked.lock().elapsed() > IDLE {
+                return false;
+            } else if let Health::Failed(_) = self.health() {
+                return true;
             }
         }
     }

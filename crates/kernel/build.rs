@@ -4,7 +4,7 @@ use std::path::Path;
 
 use libbpf_cargo::SkeletonBuilder;
 
-const OBJECTS: [&str; 1] = ["guard"];
+const OBJECTS: [&str; 2] = ["guard", "shaper"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=bpf");

@@ -8,4 +8,5 @@ pub mod guard;
 pub mod host;
 pub mod netns;
 pub mod passing;
+pub mod shaper;
 pub mod socket;

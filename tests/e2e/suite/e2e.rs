@@ -9,6 +9,7 @@ mod faults;
 mod inspection;
 mod lab;
 mod lane;
+mod limits;
 mod load;
 mod policy;
 mod programs;

@@ -86,8 +86,13 @@ impl Cluster {
             let mut state =
                 State { node_name: format!("node{index}"), generation: Some(1), ..State::default() };
             state.view.nodes.extend((0..size).map(|index| node_entry(index, tunnel)));
-            let mut node =
-                Node { router: None, host, state: SharedState::new(state.into()), config: Value::Null, _switch: outside.clone() };
+            let mut node = Node {
+                router: None,
+                host,
+                state: SharedState::new(state.into()),
+                config: Value::Null,
+                _switch: outside.clone(),
+            };
             node.start_router(flags);
             node.sync();
             node.config = node.conflist()["plugins"][0].clone();

@@ -72,7 +72,7 @@ fn load_object(pins: &Path, extent: Extent) -> libbpf_rs::Result<Object> {
     object.load()
 }
 
-fn attach(program: &ProgramMut<'_>, cgroup: &Path, pin: &Path) -> libbpf_rs::Result<()> {
+pub(crate) fn attach(program: &ProgramMut<'_>, cgroup: &Path, pin: &Path) -> libbpf_rs::Result<()> {
     if pin.exists() {
         let mut link = Link::open(pin)?;
         // This fails if the cgroup was removed, which left the link attached to nothing.

@@ -15,6 +15,7 @@ mod firewall;
 mod netfilter;
 mod revoke;
 mod routes;
+mod shaping;
 mod sysctl;
 mod topology;
 mod tunnel;
@@ -32,6 +33,8 @@ use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
 use self::firewall::Firewall;
+use self::shaping::Shaping;
+pub use self::shaping::{Meter, shapes};
 use self::topology::Topology;
 use self::watch::Disturbances;
 use crate::audit::Audit;
@@ -58,6 +61,9 @@ pub struct Overlay {
 struct Shared {
     changed: Notify,
     ready: AtomicBool,
+    meter: Meter,
+    shaping_fails: AtomicBool,
+    shaping_changed: Notify,
 }
 
 impl Overlay {
@@ -68,6 +74,8 @@ impl Overlay {
         let disturbances = Disturbances::watch().context("watching the node's routes and rules")?;
         let (sweeps, sweep_requests) = mpsc::channel(1);
         let writer = Writer {
+            shared: shared.clone(),
+            shaping: Shaping::new(config.lane_ports.clone(), shared.meter.clone()),
             config,
             state: state.clone(),
             netlink: connect()?,
@@ -78,13 +86,10 @@ impl Overlay {
         };
         let denials = denials::report(state.clone(), audit.clone());
         tokio::spawn(revoke::sweep_on_request(state, audit, sweep_requests));
-        tokio::spawn({
-            let shared = shared.clone();
-            async move {
-                tokio::select! {
-                    () = writer.run(&shared, waiting, disturbances) => {}
-                    () = denials => {}
-                }
+        tokio::spawn(async move {
+            tokio::select! {
+                () = writer.run(waiting, disturbances) => {}
+                () = denials => {}
             }
         });
         Ok(Self { shared, waiters })
@@ -106,13 +111,27 @@ impl Overlay {
     pub fn ready(&self) -> bool {
         self.shared.ready.load(Ordering::Relaxed)
     }
+
+    /// A Prometheus collector of what has passed, and been dropped at, each bandwidth limit.
+    pub fn meter(&self) -> &Meter {
+        &self.shared.meter
+    }
+
+    /// Waits for a change in whether limits fail to hold on the lane, and says if they now do. Pods that
+    /// [`shapes`] names must then stay on the overlay. Cancelling it loses nothing.
+    pub async fn shaping_fails(&self) -> bool {
+        self.shared.shaping_changed.notified().await;
+        self.shared.shaping_fails.load(Ordering::Relaxed)
+    }
 }
 
 /// Removes all that it can, and reports the first failure. Forwarding stays on: others may rely on it.
 pub async fn uninstall(_config: &Config) -> Result<()> {
+    let netlink = connect()?;
+    let links = tunnel::links(&netlink).await?;
     // Links first, so that no pod is left connected and unfiltered.
-    let links = routes::remove(&connect()?).await;
-    links.and(firewall::remove().await)
+    let unwired = routes::remove(&netlink, &links).await;
+    unwired.and(shaping::remove(&netlink, &links).await).and(firewall::remove().await)
 }
 
 fn connect() -> Result<rtnetlink::Handle> {
@@ -122,6 +141,8 @@ fn connect() -> Result<rtnetlink::Handle> {
 }
 
 struct Writer {
+    shared: Arc<Shared>,
+    shaping: Shaping,
     config: Arc<Config>,
     state: SharedState,
     netlink: rtnetlink::Handle,
@@ -133,18 +154,13 @@ struct Writer {
 }
 
 impl Writer {
-    async fn run(
-        mut self,
-        shared: &Shared,
-        mut waiting: mpsc::UnboundedReceiver<Waiter>,
-        mut disturbances: Disturbances,
-    ) {
+    async fn run(mut self, mut waiting: mpsc::UnboundedReceiver<Waiter>, mut disturbances: Disturbances) {
         let mut due = Instant::now();
         loop {
             let mut waiters = Vec::new();
             tokio::select! {
                 count = waiting.recv_many(&mut waiters, usize::MAX) => if count == 0 { return },
-                () = shared.changed.notified() => {}
+                () = self.shared.changed.notified() => {}
                 () = disturbances.routes.next() => self.wired = None,
                 () = disturbances.rules.next() => self.suspect_rules = true,
                 () = sleep_until(due) => (self.wired, self.suspect_rules, due) = (None, true, Instant::now() + INSPECTION),
@@ -157,7 +173,7 @@ impl Writer {
                     due = due.min(Instant::now() + RETRY);
                 })
             };
-            shared.ready.store(outcome.is_ok(), Ordering::Relaxed);
+            self.shared.ready.store(outcome.is_ok(), Ordering::Relaxed);
             for waiter in waiters {
                 waiter.send(outcome.clone()).ok();
             }
@@ -190,6 +206,16 @@ impl Writer {
         sysctl::enable_forwarding(&topology.ranges)?;
         let links = tunnel::links(&self.netlink).await?;
         let device = tunnel::ensure(&self.netlink, &self.config, topology, &links).await?;
+        let shaped = self.shaping.reconcile(&self.netlink, &topology.limited, &device, &links).await;
+        if self.shared.shaping_fails.swap(shaped.is_err(), Ordering::Relaxed) != shaped.is_err() {
+            self.shared.shaping_changed.notify_one();
+            if let Err(error) = shaped {
+                warn!(
+                    error = format!("{error:#}"),
+                    "limits cannot be enforced on the lane, so limited pods stay off it"
+                );
+            }
+        }
         routes::reconcile(&self.netlink, topology, device.index, &links).await?;
         install::conflist(&self.config, &PodNetwork { ranges: topology.ranges.clone(), mtu: device.mtu })
     }

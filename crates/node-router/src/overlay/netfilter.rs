@@ -57,12 +57,15 @@ pub fn dump(
 }
 
 /// Leaves out messages that the library cannot parse, such as other programs' unusual rules.
-pub fn payloads(mut datagram: &[u8]) -> impl Iterator<Item = NetlinkPayload<NetfilterMessage>> {
-    let messages = iter::from_fn(move || {
+pub fn payloads(datagram: &[u8]) -> impl Iterator<Item = NetlinkPayload<NetfilterMessage>> {
+    messages(datagram).filter_map(|message| Some(NetlinkMessage::deserialize(message).ok()?.payload))
+}
+
+pub fn messages(mut datagram: &[u8]) -> impl Iterator<Item = &[u8]> {
+    iter::from_fn(move || {
         let length = NetlinkBuffer::new_checked(datagram).ok()?.length() as usize;
         let message = &datagram[..length];
         datagram = datagram.get(length.next_multiple_of(4)..).unwrap_or_default();
         Some(message)
-    });
-    messages.filter_map(|message| Some(NetlinkMessage::deserialize(message).ok()?.payload))
+    })
 }

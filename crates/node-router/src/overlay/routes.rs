@@ -20,7 +20,7 @@ use rtnetlink::{Handle, RouteMessageBuilder};
 
 use super::TUNNEL;
 use super::topology::Topology;
-use super::tunnel::{self, Links};
+use super::tunnel::Links;
 
 /// Marks hostlane's routes: `ip route show proto 104`.
 const PROTOCOL: u8 = 104;
@@ -86,9 +86,9 @@ pub async fn reconcile(netlink: &Handle, topology: &Topology, tunnel: u32, links
 }
 
 /// Removes the tunnel, every pod's link and the routes that outlive them.
-pub async fn remove(netlink: &Handle) -> Result<()> {
+pub async fn remove(netlink: &Handle, links: &Links) -> Result<()> {
     let mut outcome = Ok(());
-    for (name, link) in tunnel::links(netlink).await? {
+    for (name, link) in links {
         if name == TUNNEL || name.starts_with(LINK_PREFIX) {
             let removed = unless_gone(netlink.link().del(link.header.index).execute().await);
             outcome = outcome.and(removed.with_context(|| format!("removing {name}")));

@@ -1,4 +1,4 @@
-//! The part of the router's state that decides links, routes and neighbours.
+//! The part of the router's state that decides links, routes, neighbours and shaping.
 
 use std::net::IpAddr;
 
@@ -8,6 +8,7 @@ use hostlane_model::sandbox::SandboxId;
 use hostlane_model::wiring::{Mac, tunnel_mac};
 use ipnet::IpNet;
 
+use super::shaping::{Limited, shapes};
 use crate::state::State;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -17,6 +18,7 @@ pub struct Topology {
     pub ranges: Vec<IpNet>,
     pub peers: Vec<Peer>,
     pub pods: Vec<(SandboxId, PodIp)>,
+    pub limited: Limited,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -46,12 +48,17 @@ impl Topology {
         });
         let pods =
             state.sandboxes.iter().flat_map(|(id, sandbox)| sandbox.addresses.iter().map(|own| (*id, *own)));
+        let limits = state
+            .sandboxes
+            .values()
+            .filter_map(|sandbox| Some((sandbox.clone(), state.pod_of(sandbox)?.settings.limits)));
         Ok(Self {
             address,
             mac: tunnel_mac(name),
             ranges: own.pod_cidrs.iter().map(IpNet::trunc).collect(),
             peers: peers.collect(),
             pods: pods.collect(),
+            limited: limits.filter(|(_, limits)| shapes(limits)).collect(),
         })
     }
 

@@ -32,6 +32,10 @@ pub type Links = HashMap<String, LinkMessage>;
 pub struct Device {
     pub index: u32,
     pub mtu: u32,
+    /// The links to the other nodes.
+    pub uplinks: Vec<u32>,
+    /// The other links that have an address.
+    pub addressed: Vec<u32>,
 }
 
 pub async fn links(netlink: &Handle) -> Result<Links> {
@@ -46,10 +50,11 @@ pub async fn links(netlink: &Handle) -> Result<Links> {
 pub async fn ensure(netlink: &Handle, config: &Config, topology: &Topology, links: &Links) -> Result<Device> {
     let addresses: Vec<_> =
         netlink.address().get().execute().try_collect().await.context("listing addresses")?;
-    let mtu = match config.mtu {
-        Some(mtu) => mtu,
-        None => detect_mtu(netlink, topology, links, &addresses).await?,
-    };
+    let uplinks = uplinks(netlink, topology, &addresses).await?;
+    // While the uplink is away, the MTU stays as it was.
+    let present = || find!(links.get(TUNNEL)?.attributes, LinkAttribute::Mtu).copied();
+    let mtu = config.mtu.or_else(|| detect_mtu(topology, links, &uplinks)).or_else(present);
+    let mtu = mtu.with_context(|| format!("no link has the node's address, {}", topology.address))?;
     let link = match links.get(TUNNEL) {
         Some(link) if fits(link, &settings(config, topology)) => link.clone(),
         unfit => {
@@ -67,10 +72,12 @@ pub async fn ensure(netlink: &Handle, config: &Config, topology: &Topology, link
         })?;
         info!(mtu, address = %topology.address, "the tunnel is up");
     }
+    let global = addresses.iter().filter(|address| address.header.scope == AddressScope::Universe);
+    let addressed = global.map(|address| address.header.index).filter(|other| *other != index).collect();
     assign_addresses(netlink, topology, index, addresses)
         .await
         .with_context(|| format!("addressing {TUNNEL}"))?;
-    Ok(Device { index, mtu })
+    Ok(Device { index, mtu, uplinks, addressed })
 }
 
 fn settings(config: &Config, topology: &Topology) -> Vec<InfoVxlan> {
@@ -137,13 +144,8 @@ fn holds(message: &AddressMessage, address: IpAddr) -> bool {
         || message.attributes.contains(&AddressAttribute::Local(address))
 }
 
-/// The smallest MTU among the links to other nodes; on a lone node, that of the link with its address.
-async fn detect_mtu(
-    netlink: &Handle,
-    topology: &Topology,
-    links: &Links,
-    addresses: &[AddressMessage],
-) -> Result<u32> {
+/// On a lone node, the link with its address.
+async fn uplinks(netlink: &Handle, topology: &Topology, addresses: &[AddressMessage]) -> Result<Vec<u32>> {
     let mut uplinks = Vec::new();
     for peer in topology.peers.iter().step_by(topology.peers.len().div_ceil(PEERS_SAMPLED).max(1)) {
         let host = IpNet::from(peer.address.0);
@@ -159,12 +161,14 @@ async fn detect_mtu(
             addresses.iter().filter(|own| holds(own, topology.address.0)).map(|own| own.header.index),
         );
     }
+    Ok(uplinks)
+}
+
+fn detect_mtu(topology: &Topology, links: &Links, uplinks: &[u32]) -> Option<u32> {
     let used = links.iter().filter(|(name, link)| *name != TUNNEL && uplinks.contains(&link.header.index));
-    let smallest = used.filter_map(|(_, link)| find!(link.attributes, LinkAttribute::Mtu)).min();
-    let smallest =
-        smallest.with_context(|| format!("no link has the node's address, {}", topology.address))?;
+    let smallest = used.filter_map(|(_, link)| find!(link.attributes, LinkAttribute::Mtu)).min()?;
     let outer_ip = if topology.address.0.is_ipv4() { 20 } else { 40 };
     // Below this the tunnel fragments, which is slow but works.
     let floor = if topology.ranges.iter().any(|range| range.addr().is_ipv6()) { MIN_IPV6_MTU } else { 576 };
-    Ok(smallest.saturating_sub(HEADERS + outer_ip).clamp(floor, MAX_MTU))
+    Some(smallest.saturating_sub(HEADERS + outer_ip).clamp(floor, MAX_MTU))
 }

@@ -2,6 +2,7 @@
 
 mod base;
 mod foreign;
+mod marks;
 mod policy;
 mod ruleset;
 
@@ -36,6 +37,7 @@ impl Firewall {
     pub fn compile(&self, config: &Config, state: &State) -> Ruleset {
         let mut ruleset = Ruleset::default();
         base::add(&mut ruleset, config, state);
+        marks::add(&mut ruleset, state);
         policy::add(&mut ruleset, &self.hasher, state);
         ruleset
     }

@@ -1,0 +1,122 @@
+//! Bandwidth limits and DSCP, on both paths. How closely a limit is met is for the benchmark to say.
+
+use std::thread;
+use std::time::Duration;
+
+use hostlane_e2e::*;
+
+use crate::scene::replace;
+
+const EGRESS: &str = "kubernetes.io/egress-bandwidth";
+const INGRESS: &str = "kubernetes.io/ingress-bandwidth";
+const PER_CONNECTION: &str = "hostlane.io/connection-bandwidth";
+const DSCP: &str = "hostlane.io/dscp";
+
+/// Megabits per second that the floods deliver together while `work` runs, over no less than two seconds.
+fn rate_during(floods: &[Flood], work: impl FnOnce()) -> f64 {
+    let before: Vec<_> = floods.iter().map(Flood::read).collect();
+    work();
+    thread::sleep(Duration::from_secs(2));
+    floods.iter().zip(before).map(|(flood, before)| flood.read().rate_since(before)).sum::<f64>() / 1e6
+}
+
+#[track_caller]
+fn await_rate(floods: &[Flood], megabits: f64) {
+    eventually(&format!("a rate of {megabits} Mbit/s"), || {
+        let rate = rate_during(floods, || {});
+        check((0.8..1.06).contains(&(rate / megabits)), rate)
+    });
+}
+
+/// Whatever shaping has put on a node.
+fn traces(shell: &Pod) -> String {
+    shell.sh("{ ip link; tc qdisc; ls -R /proc/1/root/sys/fs/bpf/hostlane; nft list chain inet hostlane mark_pods; } \
+              | grep -E 'ifb|clsact|pace_new|dscp' || true")
+}
+
+#[test]
+fn one_limit_holds_over_both_paths_and_on_one_node_through_a_restart_and_leaves_with_its_pod() {
+    let test = Test::exclusive();
+    let [limited, far, near, opted_out, shell] = test.pods([
+        pod("limited").annotate(EGRESS, "40M").serving(80),
+        pod("far").on(1).serving(80),
+        pod("near").serving(80),
+        pod("opted-out").on(1).path(Path::Overlay).serving(80),
+        node_shell(0),
+    ]);
+    let peers = [(&far, Path::Lane, 8), (&near, Path::Lane, 8), (&opted_out, Path::Overlay, 16)];
+
+    let floods = peers.map(|(peer, path, count)| Flood::start(&limited, peer, 80, path, count));
+    await_rate(&floods, 40.0);
+    limited.annotate(EGRESS, Some("20M"));
+    await_rate(&floods, 20.0);
+    let rate = rate_during(&floods, || replace(Component::Router));
+    assert!(rate < 22.0, "{rate} Mbit/s while the router restarted");
+    limited.annotate(EGRESS, Some("30M"));
+    await_rate(&floods, 30.0);
+    floods.into_iter().for_each(Flood::stop);
+
+    limited.annotate(INGRESS, Some("25M"));
+    let floods = peers.map(|(peer, path, count)| Flood::start(peer, &limited, 80, path, count));
+    await_rate(&floods, 25.0);
+    floods.into_iter().for_each(Flood::stop);
+
+    // Its neighbour is not held up.
+    let flood = [Flood::start(&near, &far, 80, Path::Lane, 1)];
+    eventually("the neighbour to pass every limit", || check(rate_during(&flood, || {}) > 80.0, "slower"));
+    flood.into_iter().for_each(Flood::stop);
+
+    assert_ne!(traces(&shell), "");
+    limited.delete();
+    eventually("shaping to be removed", || check(traces(&shell).is_empty(), traces(&shell)));
+}
+
+#[test]
+fn each_lane_connection_keeps_to_its_own_limit_whatever_the_pod_asks_for() {
+    let test = Test::exclusive();
+    let [client, server] =
+        test.pods([pod("client").annotate(PER_CONNECTION, "10M"), pod("server").on(1).serving(80)]);
+    let flood = [Flood::start(&client, &server, 80, Path::Lane, 3)];
+    await_rate(&flood, 30.0);
+    client.annotate(PER_CONNECTION, Some("20M"));
+    await_rate(&flood, 60.0);
+
+    // A connection that was idle may run ahead by a tenth of a second, once.
+    rate_during(&flood, || flood[0].lift_pacing());
+    let rate = rate_during(&flood, || {});
+    assert!(rate < 72.0, "{rate} Mbit/s without pacing");
+
+    client.annotate(PER_CONNECTION, None);
+    eventually("the limit to be lifted", || check(rate_during(&flood, || {}) > 120.0, "still limited"));
+    flood.into_iter().for_each(Flood::stop);
+}
+
+#[test]
+fn the_link_between_nodes_shows_the_dscp_on_both_paths_and_only_where_allowed() {
+    let test = Test::exclusive();
+    let [marked, plain, server, opted_out, shell] = test.pods([
+        pod("marked").annotate(DSCP, "CS1"),
+        pod("plain").annotate(DSCP, "EF"),
+        pod("server").on(1).serving(80),
+        pod("opted-out").on(1).path(Path::Overlay).serving(80),
+        node_shell(1),
+    ]);
+    assert_eq!(test.await_event("plain", &[DSCP, "EF"])["type"], "Warning");
+    let capture = |filter: &str| {
+        shell.sh(&format!("timeout 30 tcpdump -i eth0 -Q in -nvc 5 'greater 1000 and {filter}' | grep -oE '(tos|class) 0x[0-9a-f]+' || true"))
+    };
+    // Each packet in the tunnel shows two headers.
+    let paths = [
+        (&server, Path::Lane, "tcp portrange 61000-64999", 5),
+        (&opted_out, Path::Overlay, "udp port 4789", 10),
+    ];
+    for (peer, path, filter, headers) in paths {
+        for (client, expected) in [(&marked, headers), (&plain, 0)] {
+            let flood = Flood::start(client, peer, 80, path, 1);
+            let seen = capture(filter);
+            flood.stop();
+            assert_eq!(seen.matches(" 0x20").count(), expected, "{} on the {path:?}: {seen}", client.name);
+            assert!(!seen.contains("0xb8"), "{seen}");
+        }
+    }
+}

@@ -4,19 +4,18 @@ use std::collections::BTreeMap;
 
 use clap::ValueEnum;
 use hostlane_model::reason::Reason;
-use hostlane_model::settings::{Intercept, Limits, Settings};
+use hostlane_model::settings::{Limits, Settings};
 
 use crate::quantity;
 
 const PREFIX: &str = "hostlane.io/";
 const MODE: &str = "hostlane.io/mode";
-const INTERCEPT: &str = "hostlane.io/intercept";
 const EGRESS_BANDWIDTH: &str = "kubernetes.io/egress-bandwidth";
 const INGRESS_BANDWIDTH: &str = "kubernetes.io/ingress-bandwidth";
 const CONNECTION_BANDWIDTH: &str = "hostlane.io/connection-bandwidth";
 const DSCP: &str = "hostlane.io/dscp";
 const MAX_CONNECTIONS: &str = "hostlane.io/max-connections";
-const OWN_KEYS: [&str; 5] = [MODE, INTERCEPT, CONNECTION_BANDWIDTH, DSCP, MAX_CONNECTIONS];
+const OWN_KEYS: [&str; 4] = [MODE, CONNECTION_BANDWIDTH, DSCP, MAX_CONNECTIONS];
 
 /// Lower effort, CS1 and the default: none goes ahead of unmarked traffic.
 const MODEST_DSCP: [u8; 3] = [1, 8, 0];
@@ -41,7 +40,6 @@ enum Value<T> {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Annotations {
     mode: Value<Mode>,
-    intercept: Value<Intercept>,
     egress_bandwidth: Value<u64>,
     ingress_bandwidth: Value<u64>,
     connection_bandwidth: Value<u64>,
@@ -58,7 +56,6 @@ impl Annotations {
         let mut reader = Reader { all, complaints: Vec::new() };
         let mut annotations = Self {
             mode: reader.read(MODE, OVERLAY, mode),
-            intercept: reader.read(INTERCEPT, OVERLAY, intercept),
             egress_bandwidth: reader.read(EGRESS_BANDWIDTH, KEPT, bandwidth),
             ingress_bandwidth: reader.read(INGRESS_BANDWIDTH, KEPT, bandwidth),
             connection_bandwidth: reader.read(CONNECTION_BANDWIDTH, KEPT, bandwidth),
@@ -85,11 +82,9 @@ impl Annotations {
 
     /// A pod's settings, and why they keep it on the overlay: pod over namespace over default.
     pub fn over(&self, namespace: &Self, default_mode: Mode) -> (Settings, Option<Reason>) {
-        let mode = self.mode.or(namespace.mode).or(Value::Good(default_mode));
-        let intercept = self.intercept.or(namespace.intercept);
-        let held_back = match (mode, intercept) {
-            (Value::Good(Mode::Overlay), _) => Some(Reason::OptedOut),
-            (Value::Bad, _) | (_, Value::Bad) => Some(Reason::InvalidAnnotation),
+        let held_back = match self.mode.or(namespace.mode).or(Value::Good(default_mode)) {
+            Value::Good(Mode::Overlay) => Some(Reason::OptedOut),
+            Value::Bad => Some(Reason::InvalidAnnotation),
             _ => None,
         };
         let limits = Limits {
@@ -99,7 +94,7 @@ impl Annotations {
             dscp: self.dscp.good().or(namespace.dscp.good()),
             max_connections: self.max_connections.good().or(namespace.max_connections.good()),
         };
-        (Settings { intercept: intercept.good().unwrap_or_default(), limits }, held_back)
+        (Settings { limits, ..Settings::default() }, held_back)
     }
 }
 
@@ -142,14 +137,6 @@ fn quote(text: &str) -> String {
 
 fn mode(text: &str) -> Parsed<Mode> {
     Mode::from_str(text, true).map_err(|_| "the valid values are lane and overlay")
-}
-
-fn intercept(text: &str) -> Parsed<Intercept> {
-    match text.to_ascii_lowercase().as_str() {
-        "preload" => Ok(Intercept::Preload),
-        "seccomp" => Ok(Intercept::Seccomp),
-        _ => Err("the valid values are preload and seccomp"),
-    }
 }
 
 /// The bounds are those of the kubelet. Case matters here: `m` is a thousandth.

@@ -52,6 +52,7 @@ reasons! {
     AddressFamily "address-family" "the nodes share no address that this socket's family can reach",
     Quota "quota" "a per-pod or per-node limit is used up",
     ShortConnections "short-connections" "connections to this listener are too short to gain from the lane",
+    ControllerAway "controller-away" "without the controller, only kube-proxy knows the Service's backends",
     NoEndpoints "no-endpoints" "the Service has no ready endpoints",
     ServiceFeature "service-feature" "the Service uses a feature that only kube-proxy honours",
     Unknown "unknown" "the reason comes from a later version",

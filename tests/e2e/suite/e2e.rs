@@ -3,6 +3,7 @@
 mod accepting;
 mod annotations;
 mod churn;
+mod controller;
 mod eligibility;
 mod families;
 mod faults;

@@ -47,9 +47,10 @@ fn status_check_pods_and_connections_show_what_is_on_which_path() {
     let test = Test::start();
     let [client, server, slow] = test.pods([
         pod("client").annotate("hostlane.io/max-connections", "50"),
-        pod("server").on(1).label("app", "web").serving(80),
+        pod("server").on(1).label("app", "web"),
         pod("slow").path(Path::Overlay),
     ]);
+    server.serve(80);
     let service = web_service(&test);
     let (here, there) = (&nodes()[0].name, &nodes()[1].name);
     client.await_path(service, Path::Lane);
@@ -175,11 +176,9 @@ fn metric(component: Component, node: Option<&str>, name: &str, labels: &[&str])
 #[test]
 fn metrics_agree_with_the_traffic_sent() {
     let test = Test::start();
-    let [client, server, slow] = test.pods([
-        pod("client"),
-        pod("server").on(1).serving(80),
-        pod("slow").on(1).path(Path::Overlay).serving(80),
-    ]);
+    let [client, server, slow] =
+        test.pods([pod("client"), pod("server").on(1), pod("slow").on(1).path(Path::Overlay).serving(80)]);
+    server.serve(80);
     let router = |name: &str, labels: &[&str]| metric(Component::Router, None, name, labels);
     let namespace = format!("namespace=\"{}\"", test.name);
     let readings = || {

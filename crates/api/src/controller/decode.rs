@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use hostlane_model::address::NodeIp;
 use hostlane_model::policy::{self, GroupId, Member, NamedPorts};
 use hostlane_model::reason::Reason;
-use hostlane_model::settings::{Intercept, Limits, Settings};
+use hostlane_model::settings::{Limits, Settings};
 use hostlane_model::{service, view};
 use ipnet::IpNet;
 use prost::Message;
@@ -113,13 +113,12 @@ fn pod(pod: Pod) -> Result<view::LocalPod, Malformed> {
         dscp: pod.dscp.map(u8::try_from).transpose().map_err(|_| Malformed("DSCP"))?,
         max_connections: pod.max_connections,
     };
-    let intercept = if pod.seccomp { Intercept::Seccomp } else { Intercept::Preload };
     Ok(view::LocalPod {
         namespace: pod.namespace,
         name: pod.name,
         policies: pod.policies.into_iter().map(Into::into).collect(),
         ports,
-        settings: Settings { intercept, limits },
+        settings: Settings { limits, ..Settings::default() },
         held_back: pod.held_back.map(Reason::from),
     })
 }

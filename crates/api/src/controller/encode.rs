@@ -3,7 +3,6 @@
 use std::net::SocketAddr;
 
 use hostlane_model::policy::{self, Member};
-use hostlane_model::settings::Intercept;
 use hostlane_model::{service, view};
 use ipnet::IpNet;
 use prost::Message;
@@ -123,7 +122,6 @@ impl From<&view::LocalPod> for Pod {
             policies: pod.policies.iter().map(ToString::to_string).collect(),
             ports: ports.collect(),
             held_back: pod.held_back.map(|reason| reason.label().into()),
-            seccomp: pod.settings.intercept == Intercept::Seccomp,
             egress_bandwidth: limits.egress_bandwidth,
             ingress_bandwidth: limits.ingress_bandwidth,
             connection_bandwidth: limits.connection_bandwidth,

@@ -12,7 +12,6 @@ use crate::world::*;
 
 const KEYS: &[&str] = &[
     "hostlane.io/mode",
-    "hostlane.io/intercept",
     "hostlane.io/dscp",
     "hostlane.io/max-connections",
     "hostlane.io/connection-bandwidth",

@@ -3,7 +3,7 @@
 use hostlane_controller::annotations::Mode;
 use hostlane_controller::cluster::Cluster;
 use hostlane_model::reason::Reason;
-use hostlane_model::settings::{Intercept, Limits};
+use hostlane_model::settings::Limits;
 use serde_json::{Value, json};
 
 use crate::world::*;
@@ -51,10 +51,11 @@ fn the_mode_is_the_pods_or_else_the_namespaces_or_else_the_default() {
 #[test]
 fn an_unknown_value_is_complained_of_once_with_the_valid_ones() {
     let mut world = World::new();
-    let pod = annotated(subject(), "hostlane.io/intercept", Some("ptrace"));
+    let pod = annotated(subject(), "hostlane.io/mode", Some("fast"));
     world.apply([pod.clone()]);
     world.apply([pod.with("metadata.labels.changed", json!("yes"))]);
-    let expected = "hostlane.io/intercept is \"ptrace\": the valid values are preload and seccomp. Pods stay on the overlay.";
+    let expected =
+        "hostlane.io/mode is \"fast\": the valid values are lane and overlay. Pods stay on the overlay.";
     assert_eq!(complaints(&mut world), [expected]);
     assert_eq!(world.pod("x/a").held_back, Some(Reason::InvalidAnnotation));
 }
@@ -70,7 +71,7 @@ fn a_misspelt_key_is_complained_of_and_changes_nothing() {
 #[test]
 fn limits_merge_field_by_field() {
     let mut world = World::new();
-    let inherited = json!({"kubernetes.io/egress-bandwidth": "1G", "kubernetes.io/ingress-bandwidth": "2Mi", "hostlane.io/intercept": "Seccomp"});
+    let inherited = json!({"kubernetes.io/egress-bandwidth": "1G", "kubernetes.io/ingress-bandwidth": "2Mi"});
     let own = json!({"kubernetes.io/egress-bandwidth": " 1.5M", "hostlane.io/connection-bandwidth": "1e6", "hostlane.io/dscp": "cs1", "hostlane.io/max-connections": "0"});
     world.apply([
         namespace("x").with("metadata.annotations", inherited),
@@ -83,8 +84,7 @@ fn limits_merge_field_by_field() {
         dscp: Some(8),
         max_connections: Some(0),
     };
-    let settings = world.pod("x/a").settings;
-    assert_eq!((settings.limits, settings.intercept), (limits, Intercept::Seccomp));
+    assert_eq!(world.pod("x/a").settings.limits, limits);
 }
 
 #[test]

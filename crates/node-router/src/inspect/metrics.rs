@@ -33,6 +33,7 @@ pub fn registry(router: &Arc<Router>) -> Registry {
         registry.register("dials", "Decisions on a pod's path to a destination", counters.dials.clone());
         registry.register("dial_seconds", "How long a decision took", counters.dial_seconds.clone());
     }
+    registry.register_collector(Box::new(router.overlay.meter().clone()));
     registry.register_collector(Box::new(Readings { router: router.clone(), sample: Mutex::default() }));
     registry
 }

@@ -66,7 +66,7 @@ pub fn checks(router: &Router) -> Vec<Check> {
     ];
     // Without a guard, neither is tried.
     if router.lane.is_ok() {
-        let no_lsm = "BPF LSM is off (boot with lsm=...,bpf): pods can read the node's interfaces through a lane socket";
+        let no_lsm = "this kernel does not run BPF LSM programs, so pods can read the node's interfaces through a lane socket";
         checks.extend([
             check("lsm", "BPF LSM is in force", Outcome::Warn, unless(status.lsm, no_lsm)),
             check(

@@ -22,7 +22,13 @@ def time_add(program: str, configuration: str, number: int) -> float:
     def call(command: str) -> float:
         began = time.perf_counter()
         settings = environment | {"CNI_COMMAND": command}
-        subprocess.run([program], input=configuration.encode(), env=settings, stdout=subprocess.PIPE, check=True)
+        subprocess.run(
+            [program],
+            input=configuration.encode(),
+            env=settings,
+            stdout=subprocess.PIPE,
+            check=True,
+        )
         return time.perf_counter() - began
 
     subprocess.run(["ip", "netns", "add", name], check=True)
@@ -35,9 +41,18 @@ def time_add(program: str, configuration: str, number: int) -> float:
 
 def main() -> None:
     chain = json.loads(Path("/etc/cni/net.d/10-hostlane.conflist").read_text())
-    ours = json.dumps(chain["plugins"][0] | {"name": chain["name"], "cniVersion": chain["cniVersion"]})
-    plugins = [("/opt/cni/bin/hostlane", ours), (shutil.which("ptp") or "ptp", sys.argv[1])]
-    print(json.dumps([[time_add(*plugin, number) for plugin in plugins] for number in range(21)]))
+    ours = json.dumps(
+        chain["plugins"][0] | {"name": chain["name"], "cniVersion": chain["cniVersion"]}
+    )
+    plugins = [
+        ("/opt/cni/bin/hostlane", ours),
+        (shutil.which("ptp") or "ptp", sys.argv[1]),
+    ]
+    print(
+        json.dumps(
+            [[time_add(*plugin, number) for plugin in plugins] for number in range(21)]
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-//! The workloads. Each turn of each takes well under a second, so that the networks take many turns.
+//! The workloads. A turn takes a second at most, so that the networks take many turns.
 
 use std::net::SocketAddr;
 
@@ -258,7 +258,7 @@ fn number_after(output: &str, label: &str) -> f64 {
 
 fn iperf3(client: &Pod, address: SocketAddr, _: u16) -> Sample {
     let output = client.sh(&format!(
-        "exec iperf3 --json --bytes 1G --client {} --port {}",
+        "exec iperf3 --json --time 1 --client {} --port {}",
         address.ip(),
         address.port()
     ));

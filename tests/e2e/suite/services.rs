@@ -87,11 +87,11 @@ fn a_named_target_port_is_each_backends_own_and_policy_is_judged_on_it() {
 }
 
 #[test]
-fn a_pod_reaches_itself_through_its_own_service() {
+fn a_pod_that_dials_its_own_service_reaches_every_backend_through_kube_proxy() {
     let test = Test::start();
     let service = expose(&test, "echo", json!({}));
     let [own, _] = test.pods([backend("own", 0), backend("other", 1)]);
-    await_backends(&own, service, &[("own", Path::Overlay), ("other", Path::Lane)]);
+    await_backends(&own, service, &[("own", Path::Overlay), ("other", Path::Overlay)]);
 }
 
 #[test]

@@ -9,7 +9,9 @@ import echo
 
 members: dict[int, socket.socket] = {}
 watcher = select.epoll()
-resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+resource.setrlimit(
+    resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
+)
 
 
 def admit(connection: socket.socket) -> None:
@@ -43,7 +45,10 @@ def gather(host: str, port: int, count: int) -> None:
 
 
 def count_host_sockets() -> int:
-    return sum(echo.namespace_of(connection) != echo.POD_NAMESPACE for connection in members.values())
+    return sum(
+        echo.namespace_of(connection) != echo.POD_NAMESPACE
+        for connection in members.values()
+    )
 
 
 def await_deaths(seconds: float) -> int:

@@ -45,7 +45,12 @@ def text(address: tuple[Any, ...]) -> str:
 
 def describe(connection: socket.socket, peer: tuple[Any, ...]) -> Report:
     foreign = namespace_of(connection) != POD_NAMESPACE
-    return {"pod": NAME, "host_socket": foreign, "local": text(connection.getsockname()), "peer": text(peer)}
+    return {
+        "pod": NAME,
+        "host_socket": foreign,
+        "local": text(connection.getsockname()),
+        "peer": text(peer),
+    }
 
 
 def greeting(connection: socket.socket, peer: tuple[Any, ...]) -> bytes:
@@ -109,10 +114,17 @@ def bind(kind: socket.SocketKind, host: str, port: int) -> socket.socket:
 
 
 def serve(host: str, port: int, accept: str) -> None:
-    listener, receiver = bind(socket.SOCK_STREAM, host, port), bind(socket.SOCK_DGRAM, host, port)
+    listener, receiver = (
+        bind(socket.SOCK_STREAM, host, port),
+        bind(socket.SOCK_DGRAM, host, port),
+    )
     listener.listen(1024)
     background(answer_datagrams, receiver)
-    listeners[port] = listener, receiver, background(accept_all, listener, waiter(listener, accept))
+    listeners[port] = (
+        listener,
+        receiver,
+        background(accept_all, listener, waiter(listener, accept)),
+    )
 
 
 def stop(port: int) -> None:
@@ -135,7 +147,9 @@ def dial(
     host: str, port: int, seconds: float, udp: bool = False, blocking: bool = False
 ) -> tuple[socket.socket, Report]:
     """Returns an open connection to the echo server, and how each end sees it."""
-    connection = socket.socket(family_of(host), socket.SOCK_DGRAM if udp else socket.SOCK_STREAM)
+    connection = socket.socket(
+        family_of(host), socket.SOCK_DGRAM if udp else socket.SOCK_STREAM
+    )
     try:
         connection.settimeout(None if blocking else seconds)
         connection.connect((host, port))
@@ -198,7 +212,9 @@ def transfer(target: Report, size: int) -> Report:
             received += data
         sender.join()
     if received != payload:
-        raise ValueError(f"sent {size} bytes, and the {len(received)} that came back differ")
+        raise ValueError(
+            f"sent {size} bytes, and the {len(received)} that came back differ"
+        )
     return ends
 
 

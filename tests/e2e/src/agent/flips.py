@@ -50,7 +50,10 @@ def await_open(lane: bool, seconds: float) -> bool:
 def await_shut_out(seconds: float) -> list[bool]:
     """Waits until every client has failed and nothing is open. Returns the survivors: true on the lane."""
     asked = time.monotonic()
-    if not echo.wait_for(lambda: min(failed_at) > asked and not alive, seconds) and not alive:
+    if (
+        not echo.wait_for(lambda: min(failed_at) > asked and not alive, seconds)
+        and not alive
+    ):
         raise TimeoutError("nothing is open, yet a client has not failed")
     return list(alive.values())
 

@@ -15,7 +15,9 @@ def load(name: str, source: str) -> None:
 def answer(request: dict[str, Any]) -> Any:
     for name, source in request["load"]:
         load(name, source)
-    return getattr(sys.modules[request["module"]], request["function"])(**request["arguments"])
+    return getattr(sys.modules[request["module"]], request["function"])(
+        **request["arguments"]
+    )
 
 
 def main() -> None:

@@ -24,11 +24,20 @@ def count_entries(pin: Path) -> int | None:
     descriptor = bpf(OBJ_GET, struct.pack("QII", ctypes.addressof(path), 0, 0))
     with open(descriptor, "rb"):
         lines = Path(f"/proc/self/fdinfo/{descriptor}").read_text().splitlines()
-        if int(dict(line.split(":", 1) for line in lines).get("map_type", 0)) not in HASH_MAPS:
+        if (
+            int(dict(line.split(":", 1) for line in lines).get("map_type", 0))
+            not in HASH_MAPS
+        ):
             return None
         key = ctypes.create_string_buffer(512)
         previous, count = 0, 0
-        while bpf(MAP_GET_NEXT_KEY, struct.pack("QQQ", descriptor, previous, ctypes.addressof(key))) == 0:
+        while (
+            bpf(
+                MAP_GET_NEXT_KEY,
+                struct.pack("QQQ", descriptor, previous, ctypes.addressof(key)),
+            )
+            == 0
+        ):
             previous, count = ctypes.addressof(key), count + 1
         return count
 
@@ -38,7 +47,9 @@ def processes(program: str) -> list[int]:
     found, network = [], os.readlink("/proc/self/ns/net")
     for process in Path("/proc").glob("[0-9]*"):
         try:
-            name = os.path.basename((process / "cmdline").read_text().partition("\0")[0])
+            name = os.path.basename(
+                (process / "cmdline").read_text().partition("\0")[0]
+            )
             if name == program and os.readlink(process / "ns/net") == network:
                 found.append(int(process.name))
         except (OSError, ValueError):
@@ -64,7 +75,9 @@ def inventory() -> dict[str, int]:
         if pin.is_file() and (entries := count_entries(pin)) is not None:
             counts[f"map {pin.name}"] = entries
     for program in "hostlane-router", "hostlane-keeper":
-        counts[f"{program} descriptors"] = sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in processes(program))
+        counts[f"{program} descriptors"] = sum(
+            len(os.listdir(f"/proc/{pid}/fd")) for pid in processes(program)
+        )
     return counts
 
 
@@ -72,7 +85,15 @@ def usage(program: str) -> dict[str, float]:
     """Memory that is the program's own, and CPU time so far."""
     memory, seconds = 0, 0.0
     for pid in processes(program):
-        memory += int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("\nPss:")[1].split()[0]) << 10
+        memory += (
+            int(
+                Path(f"/proc/{pid}/smaps_rollup")
+                .read_text()
+                .split("\nPss:")[1]
+                .split()[0]
+            )
+            << 10
+        )
         ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]
         seconds += sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
     return {"memory": memory, "seconds": seconds}

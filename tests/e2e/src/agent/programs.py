@@ -12,7 +12,11 @@ started: dict[int, tuple["subprocess.Popen[bytes]", int, int]] = {}
 def start(argv: list[str]) -> int:
     stdout, stderr = os.memfd_create("stdout"), os.memfd_create("stderr")
     child = subprocess.Popen(
-        argv, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, start_new_session=True
+        argv,
+        stdin=subprocess.DEVNULL,
+        stdout=stdout,
+        stderr=stderr,
+        start_new_session=True,
     )
     started[child.pid] = child, stdout, stderr
     return child.pid

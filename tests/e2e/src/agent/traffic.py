@@ -16,9 +16,17 @@ class Traffic:
         self.target = target
         self.stopping = threading.Event()
         self.deadline = time.monotonic() + LONGEST_RUN
-        self.report: echo.Report = {"lane": 0, "overlay": 0, "failed": [], "broken": [], "outage": 0.0}
+        self.report: echo.Report = {
+            "lane": 0,
+            "overlay": 0,
+            "failed": [],
+            "broken": [],
+            "outage": 0.0,
+        }
         self.long = [echo.dial(**target) for _ in range(long)]
-        self.threads = [echo.background(self.chat, connection) for connection, _ in self.long]
+        self.threads = [
+            echo.background(self.chat, connection) for connection, _ in self.long
+        ]
         self.threads.append(echo.background(self.reconnect))
 
     def goes_on(self) -> bool:
@@ -43,12 +51,18 @@ class Traffic:
             began = time.monotonic()
             outcome = echo.attempt(**self.target)
             if "Ok" in outcome:
-                self.report["lane" if outcome["Ok"]["client"]["host_socket"] else "overlay"] += 1
+                self.report[
+                    "lane" if outcome["Ok"]["client"]["host_socket"] else "overlay"
+                ] += 1
                 failing_since = None
             else:
                 failing_since = failing_since or began
-                self.report["failed"].append(f"{time.strftime('%T', time.gmtime())} {outcome['Err']}")
-                self.report["outage"] = max(self.report["outage"], began - failing_since)
+                self.report["failed"].append(
+                    f"{time.strftime('%T', time.gmtime())} {outcome['Err']}"
+                )
+                self.report["outage"] = max(
+                    self.report["outage"], began - failing_since
+                )
 
 
 running: list[Traffic] = []

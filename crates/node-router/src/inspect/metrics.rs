@@ -132,11 +132,14 @@ fn encode_pods(scrape: &mut Scrape<'_>, pods: &[&PodStatus]) -> fmt::Result {
     scrape.gauges("pod_limit", "The pod's limits, with bandwidths in bits per second", limits)
 }
 
+/// A label's value, and the number that goes with it, if there is one.
+type Reading = (&'static str, Option<u64>);
+
 /// For each pod, one series per value of a further label.
 fn split<'a, const N: usize>(
     pods: &[&'a PodStatus],
     label: &'static str,
-    values: fn(&PodStatus) -> [(&'static str, Option<u64>); N],
+    values: fn(&PodStatus) -> [Reading; N],
 ) -> impl Iterator<Item = hostlane_api::metrics::Sample<'a, 3>> {
     pods.iter().flat_map(move |&pod| {
         let labels = move |kind| [("namespace", &*pod.namespace), ("pod", &*pod.name), (label, kind)];

@@ -26,8 +26,7 @@ enum Path {
 }
 
 pub fn connect(call: &Call) -> Outcome {
-    let fd = call.fd(0);
-    let Some(socket) = socket::begin_connecting(fd) else { return connect_again(call) };
+    let Some(socket) = socket::begin_connecting(call.fd(0)) else { return connect_again(call) };
     match choose_path(call, socket) {
         None => Outcome::Pass,
         Some(Path::Lane { blocking: false }) => Outcome::Failed(Errno(libc::EINPROGRESS)),

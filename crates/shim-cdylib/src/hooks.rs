@@ -6,6 +6,7 @@ use core::ffi::{c_int, c_long, c_uint};
 
 use crate::next::{self, Call, Outcome};
 use crate::sys::{self, Fd};
+use crate::watch::Change;
 use crate::{accept, connect, listener, socket};
 
 macro_rules! hooks {
@@ -110,7 +111,9 @@ fn on_setsockopt(call: &Call) -> Outcome {
     let result = call.run();
     if result.is_ok() {
         socket::note_option(call.fd(0), call.int(1), call.int(2));
-        listener::mirror_option(call);
+        if socket::may_listen(call.fd(0)) {
+            listener::mirror_option(call);
+        }
     }
     result.into()
 }
@@ -125,8 +128,9 @@ fn on_epoll_ctl(call: &Call) -> Outcome {
     let result = call.run();
     if result.is_ok() {
         // SAFETY: the kernel has just accepted these arguments.
-        let change = unsafe { crate::watch::Change::of(call) };
-        if !socket::note_watch(call.fd(2), change) {
+        let change = unsafe { Change::of(call) };
+        socket::note_watch(call.fd(2), change);
+        if socket::may_listen(call.fd(2)) {
             listener::note_watch(call.fd(2), change);
         }
     }

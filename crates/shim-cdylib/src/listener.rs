@@ -131,9 +131,10 @@ pub fn shutdown(call: &Call) -> Outcome {
 }
 
 pub fn mirror_option(call: &Call) {
-    let Some(listener) = Listener::known(call.fd(0)) else { return };
+    let Some(listener) = Listener::at(call.fd(0)) else { return };
     let option = Options::of(call.int(1), call.int(2)).inherited();
     listener.options.fetch_or(option.0, Relaxed);
+    listener.attach(call.fd(0));
     if let (1.., Some(companion)) = (option.0, listener.companion.get()) {
         let _ = call.on(companion).run();
     }

@@ -16,15 +16,17 @@ enum Role {
     Buffer(u8),
     /// Copied to a client's socket. A listener's connections do not inherit it.
     ClientOnly,
+    /// Copied to a companion. It keeps a client on the overlay, since steering takes it over.
+    HopLimit,
     /// Means nothing to a companion, and keeps a client on the overlay.
     ListenerOnly,
 }
 
-use Role::{Buffer, ClientOnly, Inherited, ListenerOnly};
+use Role::{Buffer, ClientOnly, HopLimit, Inherited, ListenerOnly};
 
 /// `IP_TOS` comes before `SO_PRIORITY`, which it overwrites. Those that would affect the node, such as
 /// `SO_REUSEPORT`, the guard only pretends to set.
-const KNOWN: [(c_int, c_int, Role); 32] = [
+const KNOWN: [(c_int, c_int, Role); 35] = [
     (TCP, libc::TCP_NODELAY, Inherited),
     (TCP, libc::TCP_CORK, Inherited),
     (TCP, libc::TCP_KEEPIDLE, Inherited),
@@ -42,10 +44,13 @@ const KNOWN: [(c_int, c_int, Role); 32] = [
     (TCP, libc::TCP_INQ, Inherited),
     (TCP, libc::TCP_FASTOPEN, ListenerOnly),
     (IP, libc::IP_TOS, Inherited),
+    (IP, libc::IP_TTL, HopLimit),
     (IP, libc::IP_FREEBIND, ListenerOnly),
     (IPV6, libc::IPV6_TCLASS, Inherited),
+    (IPV6, libc::IPV6_UNICAST_HOPS, HopLimit),
     (IPV6, libc::IPV6_V6ONLY, Inherited),
     (SOCKET, libc::SO_KEEPALIVE, Inherited),
+    (SOCKET, libc::SO_BROADCAST, Inherited),
     (SOCKET, libc::SO_LINGER, Inherited),
     (SOCKET, libc::SO_OOBINLINE, Inherited),
     (SOCKET, libc::SO_RCVLOWAT, Inherited),
@@ -79,12 +84,13 @@ impl Options {
     }
 
     pub fn suit_a_client(self) -> bool {
-        self.suit_a_listener() && self.known().all(|(_, _, role)| role != ListenerOnly)
+        self.suit_a_listener() && self.known().all(|(_, _, role)| !matches!(role, HopLimit | ListenerOnly))
     }
 
     /// Leaves out those that concern only the pod's own listener.
     pub fn inherited(self) -> Self {
-        let kept = KNOWN.iter().enumerate().filter(|(_, known)| matches!(known.2, Inherited | Buffer(_)));
+        let kept =
+            KNOWN.iter().enumerate().filter(|(_, known)| !matches!(known.2, ClientOnly | ListenerOnly));
         Self(self.0 & kept.fold(Self::UNKNOWN, |bits, (index, _)| bits | 1 << index))
     }
 
@@ -92,7 +98,7 @@ impl Options {
     pub fn that_differ(listener: Fd, companion: Fd) -> Self {
         let locks = listener.int_option(SOCKET, SO_BUF_LOCK).unwrap_or(0);
         let differing = KNOWN.iter().enumerate().filter(|&(_, &(level, name, role))| match role {
-            Inherited => Value::read(listener, level, name) != Value::read(companion, level, name),
+            Inherited | HopLimit => Value::read(listener, level, name) != Value::read(companion, level, name),
             Buffer(lock) => locks & c_int::from(lock) != 0,
             ClientOnly | ListenerOnly => false,
         });

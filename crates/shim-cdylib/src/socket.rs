@@ -92,7 +92,6 @@ pub fn create(call: &Call) -> Outcome {
     result.into()
 }
 
-/// Spares `epoll_ctl` the question of whether this descriptor is a listener.
 pub fn note_accepted(result: sys::Result<c_int>) {
     if let Some(socket) = result.ok().and_then(|fd| SOCKETS.get_or_create(Fd(fd))) {
         socket.reset(stage::CONNECTION, 0);
@@ -124,9 +123,8 @@ pub fn note_option(fd: Fd, level: c_int, name: c_int) {
     }
 }
 
-/// Returns whether the descriptor is known to be no listener.
-pub fn note_watch(fd: Fd, Change { operation, watch }: Change) -> bool {
-    let Some(socket) = get(fd) else { return false };
+pub fn note_watch(fd: Fd, Change { operation, watch }: Change) {
+    let Some(socket) = get(fd) else { return };
     let recorded = socket.watch.is_for(watch.epoll);
     match operation {
         libc::EPOLL_CTL_DEL if recorded => socket.watch.clear(),
@@ -134,5 +132,9 @@ pub fn note_watch(fd: Fd, Change { operation, watch }: Change) -> bool {
         libc::EPOLL_CTL_ADD if socket.watch.reserve() => socket.watch.set(watch),
         _ => keep_on_overlay(fd),
     }
-    matches!(socket.stage.load(Relaxed), stage::FRESH | stage::CONNECTION)
+}
+
+/// Spares the hooks on a busy server's connections a question to the kernel.
+pub fn may_listen(fd: Fd) -> bool {
+    get(fd).is_none_or(|socket| !matches!(socket.stage.load(Relaxed), stage::FRESH | stage::CONNECTION))
 }

@@ -5,7 +5,7 @@ use hostlane_wire::keeper::{Request, spare};
 
 use crate::hidden::Hidden;
 use crate::node::{self, Answer};
-use crate::sys::{Errno, Fd, Owned};
+use crate::sys::{self, Errno, Fd, Owned};
 use crate::time::{Backoff, Deadline};
 
 const REFILL_PATIENCE: u64 = 100;
@@ -49,7 +49,7 @@ fn pop_from_new_queue(kept: &Hidden, ipv6: bool) -> Result<Option<Owned>, Troubl
 }
 
 fn is_closed(queue: Fd) -> bool {
-    crate::sys::poll([queue], 0).is_ok_and(|[events]| events & libc::POLLHUP != 0)
+    sys::poll([queue], 0).is_ok_and(|[events]| events & libc::POLLHUP != 0)
 }
 
 /// `None` if the pod is at its limit of sockets, or the process at its limit of descriptors.

@@ -14,7 +14,10 @@ pub enum Way {
 /// A client and a server on different nodes, between which the lane is known to be open.
 pub fn pair(test: &Test, image: &str) -> [Pod; 2] {
     let specs = [pod("client").on(0), pod("server").on(1)];
-    let pods @ [_, _] = test.pods(specs.map(|spec| spec.container(json!({"image": image}))));
+    // The usual profile blocks io_uring, by which Node would otherwise register with epoll, and get doorbells.
+    let container =
+        json!({"image": image, "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}}});
+    let pods = test.pods(specs.map(|spec| spec.container(container.clone())));
     pods.iter().for_each(|pod| pod.serve(7));
     pods[0].await_path(pods[1].at(7), Path::Lane);
     pods[1].await_path(pods[0].at(7), Path::Lane);

@@ -1,20 +1,30 @@
-"""Runs tests of CPython's own suite, and lists their outcomes."""
+"""Runs the tests of CPython's own suite that the argument names, and writes their outcomes as JSON."""
 
-import subprocess
-import tempfile
-from xml.etree import ElementTree
-
-
-def run(names: list[str]) -> dict[str, str]:
-    """A name is `test.SUITE`, or that of one test in a suite."""
-    suites = sorted({name.split(".")[1] for name in names})
-    filters = [f"--match={name}" for name in names if name.count(".") > 1]
-    with tempfile.NamedTemporaryFile() as report:
-        command = ["python3", "-m", "test", f"--junit-xml={report.name}", *filters, *suites]
-        subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, cwd="/tmp")
-        cases = ElementTree.parse(report.name).iter("testcase")
-        return {case.attrib["name"]: outcome(case) for case in cases if "name" in case.attrib}
+import importlib
+import json
+import sys
+import unittest
+from pathlib import Path
 
 
-def outcome(case: ElementTree.Element) -> str:
-    return next((kind for kind in ("skipped", "failure", "error") if case.find(kind) is not None), "passed")
+class Outcomes(unittest.TestResult):
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_name: dict[str, str] = {}
+
+    def startTest(self, test: unittest.TestCase) -> None:
+        self.by_name[test.id()] = "failed"
+
+    def addSuccess(self, test: unittest.TestCase) -> None:
+        self.by_name[test.id()] = "passed"
+
+    def addSkip(self, test: unittest.TestCase, reason: str) -> None:
+        self.by_name[test.id()] = "skipped"
+
+
+if __name__ == "__main__":
+    # As `python -m test` has it: no test may use the Internet.
+    vars(importlib.import_module("test.support"))["use_resources"] = []
+    outcomes = Outcomes()
+    unittest.defaultTestLoader.loadTestsFromName(sys.argv[1]).run(outcomes)
+    Path("/tmp/outcomes.json").write_text(json.dumps(outcomes.by_name))

@@ -6,8 +6,6 @@ use hostlane_e2e::*;
 
 use crate::IMAGE;
 
-static RUNNER: Module = Module { name: "cpython", source: include_str!("cpython.py"), imports: &[] };
-
 /// Each test's outcome, by its name.
 type Outcomes = BTreeMap<String, String>;
 
@@ -16,17 +14,22 @@ fn assert_same_on_both_paths(suite: &str, at_least: usize) {
     let spec = |name, path| pod(name).path(path).container(json!({"image": IMAGE}));
     let pods = test.pods([spec("overlay", Path::Overlay), spec("lane", Path::Lane)]);
     assert!(pods[1].read("/proc/self/maps").contains("libhostlane.so"));
-    let run = |names: Vec<&str>| -> Vec<Outcomes> {
-        in_parallel(&pods, |pod| pod.call(&RUNNER, "run", json!({"names": names})))
+    let run = |name: &str| -> Vec<Outcomes> {
+        in_parallel(&pods, |pod| {
+            pod.write("/tmp/cpython.py", include_str!("cpython.py"));
+            pod.start(&["python3", "/tmp/cpython.py", name]).finish(14 * PATIENCE).success();
+            serde_json::from_str(&pod.read("/tmp/outcomes.json")).unwrap()
+        })
     };
 
-    let outcomes = run(vec![suite]);
-    let passed = outcomes[1].values().filter(|outcome| *outcome == "passed").count();
-    println!("{suite}: {passed} of {} passed in the lane pod", outcomes[1].len());
+    let outcomes = run(suite);
+    let count = |kind| outcomes[1].values().filter(|outcome| *outcome == kind).count();
+    let [passed, skipped, failed] = ["passed", "skipped", "failed"].map(count);
+    println!("{suite} in the lane pod: {passed} passed, {skipped} skipped, {failed} failed");
     assert!(outcomes[0].keys().eq(outcomes[1].keys()) && passed >= at_least, "{outcomes:?}");
     // Some of the tests race a timer, so a difference counts only if it repeats.
     for name in outcomes[0].keys().filter(|name| outcomes[0][*name] != outcomes[1][*name]) {
-        let again = run(vec![name]);
+        let again = run(name);
         assert_eq!(again[0], again[1], "overlay, then lane");
     }
 }

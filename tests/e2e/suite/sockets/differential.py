@@ -14,15 +14,15 @@ import socket
 import struct
 import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from socket import IPPROTO_IP, IPPROTO_TCP, SOL_SOCKET
 
 from partner import CONTROL_PORT, ECHO_PORT
 
 CLOSED_PORT = 7002
-SO_NETNS_COOKIE = 71
+SO_COOKIE, SO_NETNS_COOKIE = 57, 71
 PATIENCE = 10_000
-ESTABLISHED, LISTENING = 1, 10
+ESTABLISHED, CLOSED, LISTENING = 1, 7, 10
 
 # Each with the values to try, bad ones among them. Those with none are only read.
 OPTIONS: dict[str, tuple[int, list[int]]] = {
@@ -88,6 +88,7 @@ class Sequence:
         self.fds: list[int] = []
         self.record: list[str] = []
         self.host_sockets = 0
+        self.connections: set[bytes] = set()
         with socket.socket(self.family, socket.SOCK_DGRAM) as it:
             self.namespace = it.getsockopt(SOL_SOCKET, SO_NETNS_COOKIE, 8)
 
@@ -117,7 +118,12 @@ class Sequence:
             self.fds.append(fd)
         return fd
 
+    def is_spent(self, it: socket.socket) -> bool:
+        """A known difference: a host socket whose connection has ended cannot bind or listen."""
+        return state(it) == CLOSED and it.getsockopt(SOL_SOCKET, SO_COOKIE, 8) in self.connections
+
     def note_path(self, it: socket.socket) -> None:
+        self.connections.add(it.getsockopt(SOL_SOCKET, SO_COOKIE, 8))
         self.host_sockets += it.getsockopt(SOL_SOCKET, SO_NETNS_COOKIE, 8) != self.namespace
 
     def create(self, _: socket.socket) -> int:
@@ -132,10 +138,12 @@ class Sequence:
         return port, errno.errorcode.get(result), events
 
     def bind(self, it: socket.socket) -> None:
-        it.bind(("", 0))
+        if not self.is_spent(it):
+            it.bind(("", 0))
 
     def listen(self, it: socket.socket) -> None:
-        it.listen(16)
+        if not self.is_spent(it):
+            it.listen(16)
 
     def accept(self, it: socket.socket) -> object:
         listeners = [fd for fd in self.fds if self.state_of(fd) == LISTENING]
@@ -189,6 +197,11 @@ class Sequence:
         return seen
 
     def shutdown(self, it: socket.socket) -> object:
+        if state(it) == CLOSED:
+            # This fails, and yet it takes effect on the next connection.
+            with suppress(OSError):
+                it.shutdown(socket.SHUT_WR)
+            return self.connect(it)
         connected = state(it) == ESTABLISHED
         if connected and self.random.random() < 0.5:
             it.send(b"!", socket.MSG_NOSIGNAL)

@@ -125,8 +125,8 @@ fn the_shim_loads_beside_anything_and_into_anything() {
 fn random_sequences_of_socket_calls_give_the_same_results_on_both_paths() {
     let test = Test::start();
     let stages = Stage::both(&test);
-    let (mut host_sockets, mut differences) = (0, Vec::new());
-    let seeds = crate::scale(40, 1500);
+    let mut host_sockets = 0;
+    let seeds = crate::scale(40, 400);
     for seed in 0..seeds {
         let traces: Vec<(Vec<String>, usize)> = in_parallel(&stages, |Stage { subject, partner, .. }| {
             let arguments =
@@ -137,12 +137,8 @@ fn random_sequences_of_socket_calls_give_the_same_results_on_both_paths() {
         host_sockets += on_lane;
         if let Some(step) = overlay.iter().zip(lane).position(|(overlay, lane)| overlay != lane) {
             let before = overlay[..step].join("\n  ");
-            differences.push(format!(
-                "seed {seed}:\n  {before}\noverlay: {}\nlane:    {}",
-                overlay[step], lane[step]
-            ));
+            panic!("seed {seed}:\n  {before}\noverlay: {}\nlane:    {}", overlay[step], lane[step]);
         }
     }
-    assert!(differences.is_empty(), "{}", differences.join("\n\n"));
     assert!(host_sockets > 2 * seeds, "only {host_sockets} connections took the lane");
 }

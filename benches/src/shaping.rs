@@ -32,7 +32,8 @@ pub fn run<'a>(folders: impl Iterator<Item = &'a PathBuf>) -> io::Result<Vec<Fig
 
 fn measure() -> (Vec<Figure>, String) {
     let test = Test::start();
-    let [limited, other, server] = test.pods([pod("limited"), pod("other"), pod("server").on(1).serving(80)]);
+    let [limited, other, server] = test.pods([pod("limited"), pod("other"), pod("server").on(1)]);
+    server.serve(80);
     let floods = [&limited, &other].map(|client| Flood::start(client, &server, 80, Path::Lane, 1));
     let phase = || {
         let tick = |_| {
@@ -48,13 +49,13 @@ fn measure() -> (Vec<Figure>, String) {
 
     let (mut figures, mut phases) = (Vec::new(), vec![("no limit".to_owned(), phase())]);
     for limit in STEPS {
+        let asked = floods[0].read().seconds;
         limited.annotate(LIMIT, Some(&format!("{limit}M")));
         let readings = phase();
         let error = |span: &[[Reading; 2]]| (rate(span, 0) / limit - 1.0).abs();
         let first_good = readings.windows(WINDOW + 1).position(|span| error(span) <= TOLERANCE);
-        let settled = readings[first_good.unwrap_or(TICKS_PER_PHASE - 1)][0].seconds - readings[0][0].seconds;
-        let after_a_second =
-            readings.iter().position(|now| now[0].seconds >= readings[0][0].seconds + 1.0).unwrap_or(0);
+        let settled = readings[first_good.unwrap_or(TICKS_PER_PHASE - 1)][0].seconds - asked;
+        let after_a_second = readings.iter().position(|now| now[0].seconds >= asked + 1.0).unwrap_or(0);
         let title = |what| format!("Limit of {limit} Mbit/s, {what}");
         figures.push(Figure::new(&title("time to settle"), settled * 1e3, "ms", Bound::AtMost(1000.0)));
         figures.push(Figure::new(

@@ -28,7 +28,8 @@ pub struct Reading {
 impl<'a> Flood<'a> {
     #[track_caller]
     pub fn start(client: &'a Pod, server: &'a Pod, port: u16, path: Path, connections: usize) -> Self {
-        let (address, name): (SocketAddr, _) = (server.at(port), format!("{}:{port}", client.name));
+        let (address, name): (SocketAddr, _) =
+            (server.at(port), format!("{}-{}:{port}", client.name, server.name));
         client.await_path(address, path);
         // Loads the module at the server.
         server.call::<(f64, HashMap<String, u64>)>(&FLOOD, "read", json!({}));

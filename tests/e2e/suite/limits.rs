@@ -38,12 +38,13 @@ fn traces(shell: &Pod) -> String {
 fn one_limit_holds_over_both_paths_and_on_one_node_through_a_restart_and_leaves_with_its_pod() {
     let test = Test::exclusive();
     let [limited, far, near, opted_out, shell] = test.pods([
-        pod("limited").annotate(EGRESS, "40M").serving(80),
-        pod("far").on(1).serving(80),
-        pod("near").serving(80),
-        pod("opted-out").on(1).path(Path::Overlay).serving(80),
+        pod("limited").annotate(EGRESS, "40M"),
+        pod("far").on(1),
+        pod("near"),
+        pod("opted-out").on(1).path(Path::Overlay),
         node_shell(0),
     ]);
+    [&limited, &far, &near, &opted_out].iter().for_each(|pod| pod.serve(80));
     let peers = [(&far, Path::Lane, 8), (&near, Path::Lane, 8), (&opted_out, Path::Overlay, 16)];
 
     let floods = peers.map(|(peer, path, count)| Flood::start(&limited, peer, 80, path, count));
@@ -66,6 +67,9 @@ fn one_limit_holds_over_both_paths_and_on_one_node_through_a_restart_and_leaves_
     eventually("the neighbour to pass every limit", || check(rate_during(&flood, || {}) > 80.0, "slower"));
     flood.into_iter().for_each(Flood::stop);
 
+    let metrics =
+        shell.sh("curl -sS http://localhost:9642/metrics | grep '^hostlane_pod_limited_bytes_total'");
+    assert!(metrics.lines().count() == 2 && metrics.lines().all(|line| !line.ends_with(" 0")), "{metrics}");
     assert_ne!(traces(&shell), "");
     limited.delete();
     eventually("shaping to be removed", || check(traces(&shell).is_empty(), traces(&shell)));
@@ -74,8 +78,8 @@ fn one_limit_holds_over_both_paths_and_on_one_node_through_a_restart_and_leaves_
 #[test]
 fn each_lane_connection_keeps_to_its_own_limit_whatever_the_pod_asks_for() {
     let test = Test::exclusive();
-    let [client, server] =
-        test.pods([pod("client").annotate(PER_CONNECTION, "10M"), pod("server").on(1).serving(80)]);
+    let [client, server] = test.pods([pod("client").annotate(PER_CONNECTION, "10M"), pod("server").on(1)]);
+    server.serve(80);
     let flood = [Flood::start(&client, &server, 80, Path::Lane, 3)];
     await_rate(&flood, 30.0);
     client.annotate(PER_CONNECTION, Some("20M"));
@@ -92,18 +96,37 @@ fn each_lane_connection_keeps_to_its_own_limit_whatever_the_pod_asks_for() {
 }
 
 #[test]
+fn a_pod_whose_limit_cannot_be_enforced_on_the_lane_is_limited_on_the_overlay() {
+    let test = Test::exclusive();
+    let [client, server, shell] = test.pods([pod("client"), pod("server").on(1), node_shell(0)]);
+    server.serve(80);
+    client.await_path(server.at(80), Path::Lane);
+    // It takes the place of the qdisc that the filters need.
+    shell.sh("tc qdisc add dev eth0 ingress");
+    let obstacle = Undo::by(|| drop(shell.sh("tc qdisc del dev eth0 ingress")));
+    client.annotate(EGRESS, Some("20M"));
+    let flood = [Flood::start(&client, &server, 80, Path::Overlay, 2)];
+    await_rate(&flood, 20.0);
+    flood.into_iter().for_each(Flood::stop);
+
+    drop(obstacle);
+    client.annotate(EGRESS, Some("30M"));
+    client.await_path(server.at(80), Path::Lane);
+}
+
+#[test]
 fn the_link_between_nodes_shows_the_dscp_on_both_paths_and_only_where_allowed() {
     let test = Test::exclusive();
     let [marked, plain, server, opted_out, shell] = test.pods([
         pod("marked").annotate(DSCP, "CS1"),
         pod("plain").annotate(DSCP, "EF"),
-        pod("server").on(1).serving(80),
-        pod("opted-out").on(1).path(Path::Overlay).serving(80),
+        pod("server").on(1),
+        pod("opted-out").on(1).path(Path::Overlay),
         node_shell(1),
     ]);
     assert_eq!(test.await_event("plain", &[DSCP, "EF"])["type"], "Warning");
     let capture = |filter: &str| {
-        shell.sh(&format!("timeout 30 tcpdump -i eth0 -Q in -nvc 5 'greater 1000 and {filter}' | grep -oE '(tos|class) 0x[0-9a-f]+' || true"))
+        shell.sh(&format!("timeout 30 tcpdump -i eth0 -Q in -nvc 5 'greater 1000 and {filter}'"))
     };
     // Each packet in the tunnel shows two headers.
     let paths = [
@@ -111,12 +134,20 @@ fn the_link_between_nodes_shows_the_dscp_on_both_paths_and_only_where_allowed() 
         (&opted_out, Path::Overlay, "udp port 4789", 10),
     ];
     for (peer, path, filter, headers) in paths {
+        peer.serve(80);
         for (client, expected) in [(&marked, headers), (&plain, 0)] {
             let flood = Flood::start(client, peer, 80, path, 1);
             let seen = capture(filter);
             flood.stop();
-            assert_eq!(seen.matches(" 0x20").count(), expected, "{} on the {path:?}: {seen}", client.name);
-            assert!(!seen.contains("0xb8"), "{seen}");
+            let marks = |value| -> usize {
+                ["tos", "class"].map(|field| seen.matches(&format!("{field} {value},")).count()).iter().sum()
+            };
+            assert_eq!(
+                (marks("0x20"), marks("0xb8")),
+                (expected, 0),
+                "{} on the {path:?}: {seen}",
+                client.name
+            );
         }
     }
 }

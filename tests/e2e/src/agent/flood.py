@@ -39,7 +39,8 @@ def start(name: str, target: echo.Report, count: int) -> list[echo.Report]:
     for _ in range(count):
         connection, ends = echo.dial(**target)
         connection.sendall(f"flood {name}".encode())
-        connection.recv(2)
+        if connection.recv(2) != b"go":
+            raise ValueError("the server does not run in its pod's agent, and so cannot count")
         opened.append((connection, ends))
     for connection, _ in opened:
         senders.setdefault(name, []).append(connection)

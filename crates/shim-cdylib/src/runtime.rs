@@ -76,3 +76,14 @@ private_symbols! {
     "memcmp" = compare,
     "bcmp" = compare,
 }
+
+/// The atomics on aarch64 ask libc which instructions they may use. The answer "none" suits every CPU.
+#[cfg(target_arch = "aarch64")]
+extern "C" fn no_capabilities(_: usize) -> usize {
+    0
+}
+
+#[cfg(target_arch = "aarch64")]
+private_symbols! {
+    "getauxval" = no_capabilities,
+}

@@ -113,7 +113,8 @@ impl Component {
             let observed = status["observedGeneration"] == workload["metadata"]["generation"];
             let pods = self.pods();
             let ready = *wanted == pods.len() && pods.iter().all(api::is_ready);
-            check(observed && wanted == updated && ready, status.to_string())
+            // The API leaves out a count of zero.
+            check(observed && *wanted == updated.as_u64().unwrap_or(0) && ready, format_args!("{status}"))
         });
     }
 }

@@ -4,13 +4,13 @@ use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 
-use hostlane_model::paths::{LAUNCHER_FILE, Paths, SHIM_FILE};
+use hostlane_model::paths::{Paths, SHIM_FILE};
 use hostlane_model::sandbox::SandboxId;
 
 use crate::error::{Code, OrFail, Result};
 use crate::records::unless_missing;
 
-/// Hard links take no space, and keep a pod on the version that it started with.
+/// A hard link takes no space, and keeps a pod on the version that it started with.
 /// Without a shim to link, the pod still works, on the overlay.
 pub fn create(paths: &Paths, id: SandboxId) -> Result<()> {
     remove(paths, id)?;
@@ -20,8 +20,7 @@ pub fn create(paths: &Paths, id: SandboxId) -> Result<()> {
         // On the node, only root may reach the pods' sockets.
         fs::set_permissions(paths.staging(), Permissions::from_mode(0o700))?;
         fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
-        let link = |name| unless_missing(fs::hard_link(paths.programs().join(name), folder.join(name)));
-        [SHIM_FILE, LAUNCHER_FILE].into_iter().try_for_each(link)
+        unless_missing(fs::hard_link(paths.programs().join(SHIM_FILE), folder.join(SHIM_FILE)))
     };
     create().or_fail(Code::Io, format_args!("cannot stage {}", folder.display()))
 }

@@ -102,7 +102,7 @@ fn only_a_registered_pod_sends_and_only_from_its_own_address() {
     let inbox = b.host.enter(|| UdpSocket::bind("[::]:53").unwrap());
     for family in FAMILIES {
         let send = |host: &Namespace, source: IpAddr, text: &str| {
-            host.sh(&format!("ip addr replace {source} dev lo"));
+            host.sh(&format!("ip addr replace {source} dev lo nodad"));
             host.enter(|| {
                 UdpSocket::bind((source, 0))
                     .unwrap()

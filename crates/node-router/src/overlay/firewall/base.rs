@@ -99,10 +99,8 @@ fn masquerade_ports(lane: &RangeInclusive<u16>, others: [u16; 2]) -> RangeInclus
             runs.push(first..start.into());
             first = first.max(u32::from(end) + 1);
         }
-        runs.into_iter()
-            .chain([first..65536])
-            .max_by_key(ExactSizeIterator::len)
-            .filter(|run| run.len() >= 512)
+        runs.push(first..65536);
+        runs.into_iter().max_by_key(ExactSizeIterator::len).filter(|run| run.len() >= 512)
     };
     let run = [32768, 1024, 1].into_iter().find_map(longest_from).unwrap_or(1..512);
     run.start as u16..=(run.end - 1) as u16

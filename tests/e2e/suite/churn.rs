@@ -41,6 +41,10 @@ fn pods_that_used_the_lane_leave_nothing_behind() {
     let count = scale(20, 200);
     churn(&test, count, spec, inspect);
     assert!(hub.counters().connections - opened_on_the_overlay < 2 * count as u64, "the lane went unused");
+    // A departed client's ticket stays for 130 s, or until its listener closes. Only the long form waits.
+    if count <= BATCH {
+        hub.stop_serving(80);
+    }
     for (shell, before) in shells.iter().zip(&before) {
         shell.await_inventory(before);
     }

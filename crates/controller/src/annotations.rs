@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use clap::ValueEnum;
+use hostlane_model::limits::Limits;
 use hostlane_model::reason::Reason;
-use hostlane_model::settings::{Limits, Settings};
 
 use crate::quantity;
 
@@ -80,8 +80,8 @@ impl Annotations {
         self.max_connections.recover(earlier.max_connections);
     }
 
-    /// A pod's settings, and why they keep it on the overlay: pod over namespace over default.
-    pub fn over(&self, namespace: &Self, default_mode: Mode) -> (Settings, Option<Reason>) {
+    /// A pod's limits, and why its annotations keep it on the overlay: pod over namespace over default.
+    pub fn over(&self, namespace: &Self, default_mode: Mode) -> (Limits, Option<Reason>) {
         let held_back = match self.mode.or(namespace.mode).or(Value::Good(default_mode)) {
             Value::Good(Mode::Overlay) => Some(Reason::OptedOut),
             Value::Bad => Some(Reason::InvalidAnnotation),
@@ -94,7 +94,7 @@ impl Annotations {
             dscp: self.dscp.good().or(namespace.dscp.good()),
             max_connections: self.max_connections.good().or(namespace.max_connections.good()),
         };
-        (Settings { limits, ..Settings::default() }, held_back)
+        (limits, held_back)
     }
 }
 

@@ -81,7 +81,8 @@ impl Doorbells {
         let Ok(bell) = self.connect(client, server) else { return reset(host) };
 
         let (seat, rung) = (tag.seat, Instant::now());
-        let mut doorbell = Doorbell { seat, host, bell, previewed: 0, server, rung, due: rung + FIRST_LOOK, accepted: None };
+        let mut doorbell =
+            Doorbell { seat, host, bell, previewed: 0, server, rung, due: rung + FIRST_LOOK, accepted: None };
         // A listener with TCP_DEFER_ACCEPT hears nothing until bytes arrive.
         if doorbell.preview(1).is_ok() {
             self.ringing.insert((client, server.port()), doorbell);
@@ -94,7 +95,8 @@ impl Doorbells {
 
     /// Takes out the doorbells that a program accepted and no shim claimed, and ends those that failed.
     pub fn on_tick(&mut self, now: Instant) -> Vec<(Caller, Doorbell)> {
-        let due: Vec<Caller> = self.ringing.iter().filter(|(_, it)| it.due <= now).map(|(caller, _)| *caller).collect();
+        let due: Vec<Caller> =
+            self.ringing.iter().filter(|(_, it)| it.due <= now).map(|(caller, _)| *caller).collect();
         let mut unclaimed = Vec::new();
         for caller in due {
             let Some(mut doorbell) = self.ringing.remove(&caller) else { continue };
@@ -114,7 +116,8 @@ impl Doorbells {
             SocketAddr::V6(_) => (AddressFamily::INET6, libc::IPPROTO_IPV6, libc::IPV6_TRANSPARENT),
         };
         netns::enter(&self.pod_netns)?;
-        let bell = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None);
+        let bell =
+            net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None);
         netns::enter(&self.node_netns).expect("a pod's thread must make spares in the node's namespace");
         let bell = bell?;
 
@@ -151,12 +154,11 @@ impl Doorbell {
     /// Shows the program the client's first bytes, so that one without the shim need not wait for them.
     fn preview(&mut self, limit: usize) -> Result<(), Errno> {
         let mut bytes = [0; PREVIEW];
-        let shown = net::recv(&self.host, &mut bytes[..limit], RecvFlags::PEEK | RecvFlags::DONTWAIT).and_then(
-            |(length, _)| match bytes.get(self.previewed..length) {
+        let shown = net::recv(&self.host, &mut bytes[..limit], RecvFlags::PEEK | RecvFlags::DONTWAIT)
+            .and_then(|(length, _)| match bytes.get(self.previewed..length) {
                 None | Some([]) => Ok(0),
                 Some(fresh) => net::send(&self.bell, fresh, SendFlags::NOSIGNAL),
-            },
-        );
+            });
         self.previewed += shown.or_else(|error| if error == Errno::AGAIN { Ok(0) } else { Err(error) })?;
         Ok(())
     }

@@ -70,8 +70,12 @@ impl Keeper {
                 let sandboxes = self.pods.keys().copied().collect();
                 return Ok((Answer::Hello { build: self.build.clone(), sandboxes }, None));
             }
-            Command::Findings => return Ok((Answer::Findings(self.findings.1.try_iter().take(256).collect()), None)),
-            Command::OpenCompanion(spec) => return Ok((Answer::Done, Some(self.open_companion(&spec, descriptor)?))),
+            Command::Findings => {
+                return Ok((Answer::Findings(self.findings.1.try_iter().take(256).collect()), None));
+            }
+            Command::OpenCompanion(spec) => {
+                return Ok((Answer::Done, Some(self.open_companion(&spec, descriptor)?)));
+            }
             Command::Spare { sandbox, ipv6 } => {
                 return Ok((Answer::Done, Some(Arc::new(self.guard.spare(sandbox, ipv6)?))));
             }
@@ -99,9 +103,15 @@ impl Keeper {
         Ok((Answer::Done, None))
     }
 
-    fn open_companion(&mut self, spec: &CompanionSpec, given: Option<OwnedFd>) -> anyhow::Result<Arc<OwnedFd>> {
+    fn open_companion(
+        &mut self,
+        spec: &CompanionSpec,
+        given: Option<OwnedFd>,
+    ) -> anyhow::Result<Arc<OwnedFd>> {
         let held = self.companions.get(&spec.seat);
-        if let Some(held) = held.filter(|held| self.guard.tag_of(&held.socket).is_some_and(|tag| tag.door == spec.door)) {
+        if let Some(held) =
+            held.filter(|held| self.guard.tag_of(&held.socket).is_some_and(|tag| tag.door == spec.door))
+        {
             return Ok(held.socket.clone());
         }
         let pod = self.pods.get(&spec.sandbox);

@@ -42,6 +42,7 @@ fn settle_on_node() -> anyhow::Result<()> {
     setresuid(REAL_USER, Uid::effective(), Uid::effective())?;
     // Neither is essential, and both may need a capability that the node withholds.
     let _ = fs::write("/proc/self/oom_score_adj", "-997");
-    let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
     Ok(())
 }

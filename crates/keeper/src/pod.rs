@@ -226,7 +226,10 @@ impl Pod {
             Request::Claim { client, client_port, port } => {
                 let claimed = (Address(client).with_port(client_port), port);
                 let Some(doorbell) = self.doorbells.claim(claimed) else {
-                    self.relays.values_mut().filter(|relay| relay.caller == claimed).for_each(Relay::was_claimed_late);
+                    self.relays
+                        .values_mut()
+                        .filter(|relay| relay.caller == claimed)
+                        .for_each(Relay::was_claimed_late);
                     return Ok(false);
                 };
                 // A shim that gave up waiting has handed the program the doorbell itself.

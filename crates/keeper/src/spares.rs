@@ -41,7 +41,8 @@ impl Spares {
         let queue = match slot.take() {
             Some(queue) => queue,
             None => {
-                let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+                let (ours, theirs) =
+                    socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
                 rustix::io::ioctl_fionbio(&ours, true)?;
                 poller.watch(&ours, Source::Queue { ipv6 })?;
                 Queue { keeper_end: ours.into(), pod_end: theirs.into() }
@@ -54,7 +55,10 @@ impl Spares {
     pub fn on_request(&mut self, ipv6: bool) -> bool {
         let slot = &mut self.queues[usize::from(ipv6)];
         // A process shut the queue down. The next one to ask gets a new one.
-        if slot.take_if(|queue| matches!(recv(&queue.keeper_end, &mut [0], RecvFlags::empty()), Ok((0, _)))).is_some() {
+        if slot
+            .take_if(|queue| matches!(recv(&queue.keeper_end, &mut [0], RecvFlags::empty()), Ok((0, _))))
+            .is_some()
+        {
             return false;
         }
         self.fill(ipv6).unwrap_or(false)

@@ -34,7 +34,11 @@ impl Tuning {
 
     fn differences(&self) -> Vec<(i32, i32)> {
         let node = read();
-        netns::run_in(&self.netns, read).unwrap_or_default().into_iter().filter(|pod| !node.contains(pod)).collect()
+        netns::run_in(&self.netns, read)
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|pod| !node.contains(pod))
+            .collect()
     }
 }
 

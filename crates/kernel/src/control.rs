@@ -2,12 +2,12 @@
 //!
 //! A router replaces a keeper of another build, so only `Hello` and `Retire` must stay as they are.
 
-use std::{fs, io};
-use std::os::unix::fs::MetadataExt;
 use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -25,12 +25,20 @@ pub enum Command {
     /// Serve nothing new, and exit after the last doorbell and relay.
     Retire,
     Serve(PodSpec),
-    Dismiss { sandbox: u64 },
+    Dismiss {
+        sandbox: u64,
+    },
     /// Keep the companion that is sent along, or else the one in this seat, or else a new one; and send it.
     OpenCompanion(CompanionSpec),
-    CloseCompanion { sandbox: u64, seat: Seat },
+    CloseCompanion {
+        sandbox: u64,
+        seat: Seat,
+    },
     /// Send a tagged socket that no pod is to hold.
-    Spare { sandbox: u64, ipv6: bool },
+    Spare {
+        sandbox: u64,
+        ipv6: bool,
+    },
     /// What the pods' threads have noticed since the last time.
     Findings,
 }
@@ -55,10 +63,7 @@ pub struct CompanionSpec {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Answer {
-    Hello {
-        build: String,
-        sandboxes: Vec<u64>,
-    },
+    Hello { build: String, sandboxes: Vec<u64> },
     Done,
     Findings(Vec<Finding>),
     Failed(String),

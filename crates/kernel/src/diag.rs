@@ -12,7 +12,9 @@ use netlink_packet_core::{
     NetlinkPayload, Nla as _, NlasIterator,
 };
 use netlink_packet_sock_diag::SockDiagMessage;
-use netlink_packet_sock_diag::constants::{AF_INET, AF_INET6, IPPROTO_TCP, SOCK_DESTROY, SOCK_DIAG_BY_FAMILY};
+use netlink_packet_sock_diag::constants::{
+    AF_INET, AF_INET6, IPPROTO_TCP, SOCK_DESTROY, SOCK_DIAG_BY_FAMILY,
+};
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags};
 use netlink_sys::Socket;
@@ -203,7 +205,8 @@ fn lane_socket(response: InetResponse) -> Option<LaneSocket> {
 
 fn first_storage(storages: &[u8]) -> Option<Tag> {
     let storage = NlasIterator::new(storages).next()?.ok()?;
-    let value = NlasIterator::new(storage.value()).flatten().find(|field| field.kind() == REPLY_STORAGE_VALUE)?;
+    let value =
+        NlasIterator::new(storage.value()).flatten().find(|field| field.kind() == REPLY_STORAGE_VALUE)?;
     Tag::read_from_bytes(value.value()).ok()
 }
 

@@ -48,7 +48,8 @@ impl Site {
     pub fn remove() -> io::Result<()> {
         let mut outcomes = vec![fs::remove_dir_all(pins())];
         outcomes.extend(hierarchies()?.iter().map(|hierarchy| fs::remove_dir(hierarchy.root.join(CGROUP))));
-        let failure = outcomes.into_iter().filter_map(Result::err).find(|e| e.kind() != io::ErrorKind::NotFound);
+        let failure =
+            outcomes.into_iter().filter_map(Result::err).find(|e| e.kind() != io::ErrorKind::NotFound);
         failure.map_or(Ok(()), Err)
     }
 }
@@ -58,14 +59,21 @@ impl Site {
 pub fn leave_container() -> io::Result<()> {
     setns(File::open("/proc/1/ns/cgroup")?, CloneFlags::CLONE_NEWCGROUP)?;
     enter_mounts()?;
-    hierarchies()?.iter().try_for_each(|hierarchy| fs::write(hierarchy.root.join(CGROUP).join("cgroup.procs"), "0"))
+    hierarchies()?
+        .iter()
+        .try_for_each(|hierarchy| fs::write(hierarchy.root.join(CGROUP).join("cgroup.procs"), "0"))
 }
 
 /// The processes in the keeper's cgroup: the keeper, and any predecessor that still relays.
 pub fn keepers() -> io::Result<Vec<i32>> {
     let unified = hierarchies()?.into_iter().find(|hierarchy| hierarchy.unified);
     let members = unified.and_then(|it| fs::read_to_string(it.root.join(CGROUP).join("cgroup.procs")).ok());
-    Ok(members.unwrap_or_default().lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid > 1).collect())
+    Ok(members
+        .unwrap_or_default()
+        .lines()
+        .filter_map(|pid| pid.parse().ok())
+        .filter(|pid| *pid > 1)
+        .collect())
 }
 
 pub fn pins() -> PathBuf {
@@ -129,6 +137,9 @@ mod tests {
                       none /run/other cgroup2 rw 0 0\n\
                       torn";
         let expected = [("/sys/fs/cgroup/memory", false), ("/sys/fs/cgroup/unified", true)];
-        assert_eq!(parse_hierarchies(mounts), expected.map(|(at, unified)| Hierarchy { root: on_node(at), unified }));
+        assert_eq!(
+            parse_hierarchies(mounts),
+            expected.map(|(at, unified)| Hierarchy { root: on_node(at), unified })
+        );
     }
 }

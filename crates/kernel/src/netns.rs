@@ -15,8 +15,9 @@ pub fn run_in<T: Send>(path: &Path, work: impl FnOnce() -> T + Send) -> io::Resu
 }
 
 pub fn open(path: &Path) -> io::Result<File> {
-    File::open(without_var(path))
-        .map_err(|error| io::Error::new(error.kind(), format!("network namespace {}: {error}", path.display())))
+    File::open(without_var(path)).map_err(|error| {
+        io::Error::new(error.kind(), format!("network namespace {}: {error}", path.display()))
+    })
 }
 
 /// Moves the calling thread.
@@ -26,7 +27,10 @@ pub fn enter(namespace: impl AsFd) -> io::Result<()> {
 
 pub(crate) fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     thread::scope(|scope| {
-        thread::Builder::new().spawn_scoped(scope, work)?.join().unwrap_or_else(|cause| panic::resume_unwind(cause))
+        thread::Builder::new()
+            .spawn_scoped(scope, work)?
+            .join()
+            .unwrap_or_else(|cause| panic::resume_unwind(cause))
     })
 }
 

@@ -55,7 +55,12 @@ pub fn option<T: FromBytes + IntoBytes>(socket: impl AsFd, level: i32, name: i32
     if result == 0 { Ok(value) } else { Err(io::Error::last_os_error()) }
 }
 
-pub fn set_option<T: IntoBytes + Immutable>(socket: impl AsFd, level: i32, name: i32, value: T) -> io::Result<()> {
+pub fn set_option<T: IntoBytes + Immutable>(
+    socket: impl AsFd,
+    level: i32,
+    name: i32,
+    value: T,
+) -> io::Result<()> {
     let (buffer, length) = (value.as_bytes().as_ptr().cast(), size_of::<T>() as libc::socklen_t);
     // SAFETY: the kernel reads at most `length` bytes.
     let result = unsafe { libc::setsockopt(socket.as_fd().as_raw_fd(), level, name, buffer, length) };

@@ -2,12 +2,12 @@
 
 pub mod address;
 pub mod budget;
+pub mod limits;
 pub mod paths;
 pub mod policy;
 pub mod reason;
 pub mod report;
 pub mod sandbox;
 pub mod service;
-pub mod settings;
 pub mod view;
 pub mod wiring;

@@ -33,7 +33,7 @@ macro_rules! reasons {
 
 reasons! {
     OptedOut "opted-out" "hostlane.io/mode is overlay",
-    InvalidAnnotation "invalid-annotation" "a hostlane.io annotation has an unknown value",
+    InvalidAnnotation "invalid-annotation" "hostlane.io/mode has an unknown value",
     Privileged "privileged" "a container is privileged or holds NET_ADMIN or SYS_ADMIN",
     Redirected "redirected" "the pod's network namespace redirects traffic, as a service mesh does",
     SandboxedRuntime "sandboxed-runtime" "the pod runs in a sandboxed runtime",
@@ -51,7 +51,6 @@ reasons! {
     ProbeFailed "probe-failed" "the destination node's lane ports failed a probe",
     AddressFamily "address-family" "the nodes share no address that this socket's family can reach",
     Quota "quota" "a per-pod or per-node limit is used up",
-    ShortConnections "short-connections" "connections to this listener are too short to gain from the lane",
     ControllerAway "controller-away" "without the controller, only kube-proxy knows the Service's backends",
     NoEndpoints "no-endpoints" "the Service has no ready endpoints",
     ServiceFeature "service-feature" "the Service uses a feature that only kube-proxy honours",

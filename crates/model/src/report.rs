@@ -5,9 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
+use crate::limits::Limits;
 use crate::policy::Protocol;
 use crate::reason::Reason;
-use crate::settings::Limits;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "ask", rename_all = "camelCase")]

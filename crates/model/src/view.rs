@@ -7,10 +7,10 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use crate::address::{Family, NodeIp, tunnel_address};
+use crate::limits::Limits;
 use crate::policy::{Group, GroupId, Member, NamedPorts, Policy};
 use crate::reason::Reason;
 use crate::service::ServicePort;
-use crate::settings::Settings;
 
 /// `namespace/name` of a NetworkPolicy.
 pub type PolicyName = Arc<str>;
@@ -32,7 +32,7 @@ pub struct LocalPod {
     /// The policies that select this pod, sorted.
     pub policies: Vec<PolicyName>,
     pub ports: NamedPorts,
-    pub settings: Settings,
+    pub limits: Limits,
     /// Why the pod's annotations or spec keep it on the overlay.
     pub held_back: Option<Reason>,
 }
@@ -115,7 +115,9 @@ impl Node {
     /// socket of either family can reach it.
     pub fn lane_to(&self, other: &Self) -> Option<(NodeIp, NodeIp)> {
         let address = |node: &Self, family| node.addresses.iter().copied().find(|own| own.family() == family);
-        [Family::V4, Family::V6].into_iter().find_map(|family| address(self, family).zip(address(other, family)))
+        [Family::V4, Family::V6]
+            .into_iter()
+            .find_map(|family| address(self, family).zip(address(other, family)))
     }
 
     /// Whether `address` is one that this node may give a pod, as opposed to its own on the overlay.

@@ -56,6 +56,10 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     loop {
         tokio::select! {
             1.. = received.recv_many(&mut batch, 64) => router.apply(batch.drain(..)),
+            fails = router.overlay.shaping_fails() => {
+                router.state.write().shaping_fails = fails;
+                router.lane.iter().for_each(|lane| lane.reconsider());
+            }
             ended = &mut node_api => return ended?.context("serving the node's socket"),
             _ = terminated.recv() => break,
         }
@@ -73,13 +77,18 @@ impl Router {
             tracing::error!("the node's programs were not updated: {error:#}");
         }
         let sandboxes = records::read_all(&paths).into_iter().map(|it| (it.id(), Arc::new(it))).collect();
-        let state = Arc::new(RwLock::new(State { node_name: config.node_name.clone(), sandboxes, ..State::default() }));
+        let state = Arc::new(RwLock::new(State {
+            node_name: config.node_name.clone(),
+            sandboxes,
+            ..State::default()
+        }));
 
         let uplink = Uplink::start(&config, updates);
         report_sandboxes(&uplink, &state.read());
         let audit = Audit::new(state.clone(), uplink.clone());
         let overlay = Overlay::start(config.clone(), state.clone(), audit.clone())?;
-        let lane = Lane::start(config.clone(), state.clone(), audit.clone(), uplink.clone(), overlay.clone()).await;
+        let lane =
+            Lane::start(config.clone(), state.clone(), audit.clone(), uplink.clone(), overlay.clone()).await;
         let lane = lane.map_err(|error| format!("{error:#}"));
         let nri = match &lane {
             Ok(lane) => {
@@ -131,11 +140,15 @@ impl Router {
                 changed.await;
             }
         };
-        tokio::time::timeout(POD_PATIENCE, known).await.ok().context("the controller has not told of the pod")?;
+        tokio::time::timeout(POD_PATIENCE, known)
+            .await
+            .ok()
+            .context("the controller has not told of the pod")?;
 
         // A sandbox that was never unregistered cannot keep an address that has been given out again.
         let holds_address = |other: &Sandbox| other.addresses.iter().any(|it| sandbox.addresses.contains(it));
-        let displaced: Vec<_> = self.state.read().sandboxes.values().filter(|it| holds_address(it)).cloned().collect();
+        let displaced: Vec<_> =
+            self.state.read().sandboxes.values().filter(|it| holds_address(it)).cloned().collect();
         displaced.iter().filter(|other| **other != sandbox).for_each(|other| self.remove(other.id()));
         {
             let mut state = self.state.write();
@@ -164,6 +177,7 @@ impl Router {
 }
 
 fn report_sandboxes(uplink: &Uplink, state: &State) {
-    let pods = state.sandboxes.values().filter_map(|it| Some((it.pod.as_ref()?.uid.clone(), it.addresses.clone())));
+    let pods =
+        state.sandboxes.values().filter_map(|it| Some((it.pod.as_ref()?.uid.clone(), it.addresses.clone())));
     uplink.report_sandboxes(pods.collect());
 }

@@ -32,7 +32,11 @@ fn main() -> anyhow::Result<ExitCode> {
     let most = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(WORKERS).max_blocking_threads(BLOCKING_THREADS).enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(WORKERS)
+        .max_blocking_threads(BLOCKING_THREADS)
+        .enable_all()
+        .build()?;
     let outcome = match command {
         Command::Run(config) => runtime.block_on(daemon::run(config)),
         Command::Uninstall(config) => runtime.block_on(uninstall::run(config)),

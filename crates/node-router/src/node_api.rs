@@ -44,11 +44,14 @@ impl Node for NodeApi {
 
     async fn check(&self, request: Request<SandboxRef>) -> Result<Response<Registered>, Status> {
         let known = self.router.state.read().sandboxes.contains_key(&SandboxId(request.get_ref().id));
-        known.then(|| Response::new(Registered {})).ok_or_else(|| Status::not_found("the sandbox is not registered"))
+        known
+            .then(|| Response::new(Registered {}))
+            .ok_or_else(|| Status::not_found("the sandbox is not registered"))
     }
 
     async fn inspect(&self, request: Request<Question>) -> Result<Response<Answer>, Status> {
-        let json = inspect::answer(self.router.clone(), &request.get_ref().json).await.map_err(unavailable)?;
+        let json =
+            inspect::answer(self.router.clone(), &request.get_ref().json).await.map_err(unavailable)?;
         Ok(Response::new(Answer { json }))
     }
 }

@@ -22,6 +22,8 @@ pub struct State {
     pub sandboxes: BTreeMap<SandboxId, Arc<Sandbox>>,
     /// Services that some pod reaches on both paths, with the backends in the order of their steering TTLs.
     pub steered: BTreeMap<SocketAddr, Vec<SocketAddr>>,
+    /// Limits cannot be enforced on the lane, so pods that have any stay off it.
+    pub shaping_fails: bool,
 }
 
 impl State {

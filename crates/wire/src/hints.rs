@@ -38,10 +38,7 @@ impl Slot {
         let address = u128::from_be_bytes(address);
         let hash = mix(mix(mix(port.into()) ^ address as u64) ^ (address >> 64) as u64);
         let word = |bits: u16| FIRST_SLOT + usize::from(bits) % (WORDS - FIRST_SLOT);
-        Self {
-            words: [word(hash as u16), word((hash >> 16) as u16)],
-            fingerprint: (hash >> 32) as u32 | 1,
-        }
+        Self { words: [word(hash as u16), word((hash >> 16) as u16)], fingerprint: (hash >> 32) as u32 | 1 }
     }
 
     pub fn encode(self, hint: Hint) -> u64 {

@@ -3,9 +3,9 @@
 use std::net::SocketAddr;
 
 use hostlane_model::address::NodeIp;
+use hostlane_model::limits::Limits;
 use hostlane_model::policy::{self, GroupId, Member, NamedPorts};
 use hostlane_model::reason::Reason;
-use hostlane_model::settings::{Limits, Settings};
 use hostlane_model::{service, view};
 use ipnet::IpNet;
 use prost::Message;
@@ -118,7 +118,7 @@ fn pod(pod: Pod) -> Result<view::LocalPod, Malformed> {
         name: pod.name,
         policies: pod.policies.into_iter().map(Into::into).collect(),
         ports,
-        settings: Settings { limits, ..Settings::default() },
+        limits,
         held_back: pod.held_back.map(Reason::from),
     })
 }

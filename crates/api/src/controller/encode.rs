@@ -115,7 +115,7 @@ impl From<&view::LocalPod> for Pod {
                 port: port.into(),
             })
         });
-        let limits = pod.settings.limits;
+        let limits = pod.limits;
         Self {
             namespace: pod.namespace.clone(),
             name: pod.name.clone(),

@@ -175,6 +175,8 @@ impl Cluster {
         if earlier == namespace.as_ref() {
             return;
         }
+        // A pod's own router hears of its namespace's annotations, but never of its labels.
+        let resettled = earlier.map(|it| &it.annotations) != namespace.as_ref().map(|it| &it.annotations);
         let residents = self.pods.in_namespace(&name);
         residents.iter().for_each(|&id| self.count(id, false));
         let item = Arc::from(name.as_str());
@@ -187,7 +189,9 @@ impl Cluster {
         }
         for id in residents {
             self.count(id, true);
-            self.touch(id);
+            if resettled {
+                self.touch(id);
+            }
         }
     }
 
@@ -275,7 +279,7 @@ impl Cluster {
         let entry @ Entry { key, pod, .. } =
             &self.pods.entries[&self.pods.standing_for(node, runtime_uid)?];
         let namespace = self.pods.namespaces.get(&key.namespace)?;
-        let (settings, annotated) = pod.annotations.over(&namespace.annotations, self.default_mode);
+        let (limits, annotated) = pod.annotations.over(&namespace.annotations, self.default_mode);
         let mut policies: Vec<_> =
             self.groups_of(entry).flat_map(|(_, group)| &group.governed_by).cloned().collect();
         policies.sort_unstable();
@@ -284,7 +288,7 @@ impl Cluster {
             name: key.name.clone(),
             policies,
             ports: pod.ports.clone(),
-            settings,
+            limits,
             // The spec comes first: it can call for revocation, which opting out never does.
             held_back: pod.held_back.or(annotated),
         })

@@ -2,8 +2,8 @@
 
 use hostlane_controller::annotations::Mode;
 use hostlane_controller::cluster::Cluster;
+use hostlane_model::limits::Limits;
 use hostlane_model::reason::Reason;
-use hostlane_model::settings::Limits;
 use serde_json::{Value, json};
 
 use crate::world::*;
@@ -84,7 +84,7 @@ fn limits_merge_field_by_field() {
         dscp: Some(8),
         max_connections: Some(0),
     };
-    assert_eq!(world.pod("x/a").settings.limits, limits);
+    assert_eq!(world.pod("x/a").limits, limits);
 }
 
 #[test]
@@ -94,12 +94,12 @@ fn a_bad_limit_leaves_the_last_good_one_but_not_to_a_namesake() {
     world.apply([limited(Some("10M"))]);
     for bad in ["fast", "10m", "-1M", "2P", "1e99"] {
         world.apply([limited(Some(bad))]);
-        assert_eq!(world.pod("x/a").settings.limits.egress_bandwidth, Some(10_000_000));
+        assert_eq!(world.pod("x/a").limits.egress_bandwidth, Some(10_000_000));
         assert!(complaints(&mut world)[0].contains(bad));
     }
     assert_eq!(world.pod("x/a").held_back, None);
     world.apply([limited(Some("fast")).with("metadata.uid", json!("namesake"))]);
-    assert_eq!(world.pod("namesake").settings.limits, Limits::default());
+    assert_eq!(world.pod("namesake").limits, Limits::default());
 }
 
 #[test]
@@ -113,7 +113,7 @@ fn only_allowed_namespaces_raise_their_priority() {
         marked("y/b", "af21"),
         marked("y/c", "64"),
     ]);
-    let marks = ["x/a", "x/b", "y/a", "y/b", "y/c"].map(|uid| world.pod(uid).settings.limits.dscp);
+    let marks = ["x/a", "x/b", "y/a", "y/b", "y/c"].map(|uid| world.pod(uid).limits.dscp);
     assert_eq!(marks, [None, Some(1), Some(46), Some(18), None]);
     assert_eq!(complaints(&mut world).len(), 2);
 }

@@ -38,7 +38,10 @@ impl<K: Record, V: Record> Map<K, V> {
         // SAFETY: the kernel writes at most `length` bytes to `info`.
         checked(unsafe { sys::bpf_obj_get_info_by_fd(descriptor.as_raw_fd(), out(&mut info), &mut length) })?;
         if (info.key_size as usize, info.value_size as usize) != (size_of::<K>(), size_of::<V>()) {
-            return Err(io::Error::other(format!("{} has another layout than this version's", path.display())));
+            return Err(io::Error::other(format!(
+                "{} has another layout than this version's",
+                path.display()
+            )));
         }
         Ok(Self { descriptor, types: PhantomData })
     }

@@ -5,8 +5,8 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, TcpStream};
 
 use hostlane_kernel::diag::SocketDiag;
-use hostlane_kernel::guard::records::{Pod, Role};
 use hostlane_kernel::guard;
+use hostlane_kernel::guard::records::{Pod, Role};
 use hostlane_wire::refusal::{Refusal, STEER_TTL_BASE};
 use rustix::io::Errno;
 use rustix::net::{self, sockopt};

@@ -26,7 +26,9 @@ fn disconnected(socket: OwnedFd) -> OwnedFd {
 
 #[test]
 fn no_host_socket_reaches_what_it_has_no_grant_for() {
-    for (rig, program) in [(Rig::new as fn() -> Rig, "dial4"), (|| Rig::of("fd00:1::2", "[fd00:2::2]:80", "::1"), "dial6")] {
+    for (rig, program) in
+        [(Rig::new as fn() -> Rig, "dial4"), (|| Rig::of("fd00:1::2", "[fd00:2::2]:80", "::1"), "dial6")]
+    {
         let rig = rig();
         let on_loopback = TcpListener::bind((rig.node, 0)).unwrap();
         let target = on_loopback.local_addr().unwrap();
@@ -71,7 +73,8 @@ fn a_spare_made_to_listen_serves_nobody() {
     let spare = rig.spare();
     net::listen(&spare, 1).unwrap();
     rig.remove("own_name4");
-    let taken = SocketAddr::new(rig.node, SocketAddr::try_from(net::getsockname(&spare).unwrap()).unwrap().port());
+    let taken =
+        SocketAddr::new(rig.node, SocketAddr::try_from(net::getsockname(&spare).unwrap()).unwrap().port());
     assert_eq!(TcpStream::connect_timeout(&taken, BRIEFLY).unwrap_err().kind(), io::ErrorKind::TimedOut);
     rig.remove("admit");
     TcpStream::connect(taken).unwrap();
@@ -118,7 +121,10 @@ fn options_that_reach_beyond_the_connection_are_refused() {
 fn a_priority_can_be_set_and_read_back_but_has_no_effect() {
     let rig = Rig::new();
     let (client, _server) = rig.connection();
-    let read = || [(IPPROTO_IP, libc::IP_TOS), (SOL_SOCKET, libc::SO_PRIORITY)].map(|(level, name)| option::<i32>(&client, level, name).unwrap());
+    let read = || {
+        [(IPPROTO_IP, libc::IP_TOS), (SOL_SOCKET, libc::SO_PRIORITY)]
+            .map(|(level, name)| option::<i32>(&client, level, name).unwrap())
+    };
     set_option(&client, IPPROTO_IP, libc::IP_TOS, 0x10).unwrap();
     assert_eq!(read(), [0x10, 6], "as the kernel would answer");
     rig.remove("get_option");
@@ -142,7 +148,9 @@ fn the_original_destination_is_never_the_node() {
     let track = "add table ip t; add chain ip t c { type filter hook output priority 0; }; add rule ip t c ct state new";
     assert!(std::process::Command::new("nft").arg(track).status().unwrap().success());
     let (client, _server) = rig.connection();
-    let original = || option::<[u8; 16]>(&client, IPPROTO_IP, libc::SO_ORIGINAL_DST).map(|it| [it[4], it[5], it[6], it[7]]);
+    let original = || {
+        option::<[u8; 16]>(&client, IPPROTO_IP, libc::SO_ORIGINAL_DST).map(|it| [it[4], it[5], it[6], it[7]])
+    };
     if rig.has_lsm() {
         assert_eq!(original().unwrap_err().kind(), io::ErrorKind::NotFound);
         rig.remove("hide_options");
@@ -175,12 +183,14 @@ fn the_nodes_interfaces_are_hidden_exactly_when_the_kernel_has_bpf_lsm() {
 fn a_32_bit_system_call_sets_the_type_of_service_exactly_when_the_kernel_lacks_bpf_lsm() {
     /// In a child, which a kernel without 32-bit system calls kills.
     fn set_by_32_bit_call(socket: &OwnedFd, tos: i32) {
-        let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let (protection, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: the child makes only system calls, on a page of its own, and never returns.
         unsafe {
             match libc::fork() {
                 0 => {
-                    let value = libc::mmap(std::ptr::null_mut(), 4096, protection, flags | libc::MAP_32BIT, -1, 0);
+                    let value =
+                        libc::mmap(std::ptr::null_mut(), 4096, protection, flags | libc::MAP_32BIT, -1, 0);
                     value.cast::<i32>().write(tos);
                     std::arch::asm!(
                         "xchg rbx, {socket}", "int 0x80", "xchg rbx, {socket}",

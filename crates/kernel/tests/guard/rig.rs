@@ -68,7 +68,10 @@ impl Rig {
         let site = cgroups.site.clone();
         let guard = guard::load::load(&site).unwrap();
         for sandbox in [CLIENT, SERVER] {
-            guard.pods.insert(&sandbox, &Pod { max_connections: 100, port_shift: PORT_SHIFT, ..Pod::default() }).unwrap();
+            guard
+                .pods
+                .insert(&sandbox, &Pod { max_connections: 100, port_shift: PORT_SHIFT, ..Pod::default() })
+                .unwrap();
             guard.usages.insert(&sandbox, &Usage::default()).unwrap();
         }
 
@@ -76,7 +79,8 @@ impl Rig {
         let spec = CompanionSpec { sandbox: SERVER, door: DOOR, seat, bound: server, backlog: 16 };
         let companion = as_keeper(&site, || guard.companion(&spec)).unwrap().into();
         guard.doors.insert(&LANE_PORT.into(), &Door { id: DOOR, seats: 1, ..Door::default() }).unwrap();
-        let mut rig = Self { guard, site, client, server, node, listener: None, companion, _cgroups: cgroups };
+        let mut rig =
+            Self { guard, site, client, server, node, listener: None, companion, _cgroups: cgroups };
         rig.listen();
 
         rig.set_ticket(|_| ());
@@ -152,7 +156,10 @@ impl Rig {
     /// Whether this kernel runs the LSM programs. `make test-kernel` boots one that must.
     pub fn has_lsm(&self) -> bool {
         let enforced = net::listen(self.spare(), 1).is_err();
-        assert!(enforced || std::env::var_os("HOSTLANE_EXPECT_LSM").is_none(), "the LSM programs are not in force");
+        assert!(
+            enforced || std::env::var_os("HOSTLANE_EXPECT_LSM").is_none(),
+            "the LSM programs are not in force"
+        );
         enforced
     }
 }
@@ -197,7 +204,8 @@ fn join(cgroup: &Path) {
 
 fn own_cgroup() -> PathBuf {
     let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
-    let unified = mounts.lines().map(|line| line.split(' ').collect::<Vec<_>>()).find(|it| it[2] == "cgroup2");
+    let unified =
+        mounts.lines().map(|line| line.split(' ').collect::<Vec<_>>()).find(|it| it[2] == "cgroup2");
     let membership = fs::read_to_string("/proc/self/cgroup").unwrap();
     let path = membership.lines().find_map(|line| line.strip_prefix("0::/")).unwrap();
     Path::new(unified.expect("these tests need a cgroup2 mount")[1]).join(path)

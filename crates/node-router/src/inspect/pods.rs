@@ -26,7 +26,7 @@ pub fn statuses(router: &Router, filter: &Filter) -> BTreeMap<SandboxId, PodStat
             containers: BTreeMap::new(),
             listeners: Vec::new(),
             policies: known.iter().flat_map(|pod| &pod.policies).map(ToString::to_string).collect(),
-            limits: known.map(|pod| pod.settings.limits).unwrap_or_default(),
+            limits: known.map(|pod| pod.limits).unwrap_or_default(),
             lane: LaneUsage::default(),
         };
         if let Some(report) = reports.remove(&sandbox.id()) {

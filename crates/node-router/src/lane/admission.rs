@@ -71,7 +71,8 @@ impl Lane {
             return;
         }
         let admits = |id| ledger.eligible(state, id).is_ok_and(|pod| !self.is_at_quota(pod));
-        let open: HashMap<_, _> = ledger.doors.iter().map(|door| (door.id, (door, admits(door.sandbox)))).collect();
+        let open: HashMap<_, _> =
+            ledger.doors.iter().map(|door| (door.id, (door, admits(door.sandbox)))).collect();
         ledger.tickets.review(|issued| {
             let ticket = &issued.record;
             if ticket.door == self.probe_door.id {
@@ -80,8 +81,12 @@ impl Lane {
             let Some(&(door, admits)) = open.get(&ticket.door) else { return Fate::Void };
             let Some(sandbox) = state.sandboxes.get(&door.sandbox) else { return Fate::Void };
             let server = ticket.server.with_port(door.place.bound.port());
-            let leads_there = || ledger.doors.leading_to(door.sandbox, server).is_some_and(|it| it.id == door.id);
-            if !state.judge(sandbox, tcp_attempt(Direction::Ingress, ticket.client.ip(), server.port())).allows() {
+            let leads_there =
+                || ledger.doors.leading_to(door.sandbox, server).is_some_and(|it| it.id == door.id);
+            if !state
+                .judge(sandbox, tcp_attempt(Direction::Ingress, ticket.client.ip(), server.port()))
+                .allows()
+            {
                 Fate::Forbidden
             } else if admits && leads_there() {
                 Fate::Stands

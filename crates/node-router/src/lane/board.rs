@@ -48,8 +48,11 @@ impl Board {
         let path = directory.join(HINTS_FILE);
         let draft = directory.join(format!(".{HINTS_FILE}"));
         let existing = path.exists();
-        let file =
-            OpenOptions::new().write(true).create(true).truncate(false).open(if existing { &path } else { &draft })?;
+        let file = OpenOptions::new().write(true).create(true).truncate(false).open(if existing {
+            &path
+        } else {
+            &draft
+        })?;
         // Written out in full, so that a full disk fails here and not in a program that maps it.
         file.write_all_at(&[0; hints::SIZE], 0)?;
         file.write_all_at(&netns_cookie.to_ne_bytes(), offset(hints::NETNS_WORD))?;

@@ -32,7 +32,9 @@ impl Lane {
         if let Some(pod) = ledger.pods.get_mut(&id) {
             match outcome {
                 Ok(()) => pod.board.post_grant(destination),
-                Err(reason) if epoch == ledger.epoch => pod.board.post_refusal(destination, shelf_life(reason)),
+                Err(reason) if epoch == ledger.epoch => {
+                    pod.board.post_refusal(destination, shelf_life(reason))
+                }
                 Err(_) => {}
             }
         }
@@ -46,7 +48,11 @@ impl Lane {
             let sandbox = ledger.eligible(&state, dialed.0)?.sandbox.clone();
             let plan = plan(&state, &sandbox, dialed.1)?;
             let is_live = |permit: &Permit| permit.session.is_leased();
-            if ledger.grants.get(&dialed).is_some_and(|grant| grant.plan == plan && grant.permits().all(is_live)) {
+            if ledger
+                .grants
+                .get(&dialed)
+                .is_some_and(|grant| grant.plan == plan && grant.permits().all(is_live))
+            {
                 return Ok(());
             }
             let session = |&(backend, allowed): &(SocketAddr, bool)| match allowed {
@@ -78,7 +84,10 @@ impl Lane {
         ledger.eligible(&state, dialed.0)?;
         let stands = |permit: &Permit| permit.stands() && permit.session.is_leased();
         let outdated = first_refusal.is_some() && epoch != ledger.epoch;
-        if outdated || self::plan(&state, &sandbox, dialed.1)? != plan || !answers.iter().flatten().all(stands) {
+        if outdated
+            || self::plan(&state, &sandbox, dialed.1)? != plan
+            || !answers.iter().flatten().all(stands)
+        {
             // Something changed on the way. This connection takes the overlay, and the next asks again.
             ledger.epoch = ledger.epoch.max(epoch + 1);
             return Err(first_refusal.unwrap_or(Reason::PeerUnreachable));
@@ -94,7 +103,9 @@ impl Lane {
     ) -> Result<Arc<Session>, Reason> {
         let (name, node) = state.view.node_of(backend.ip()).ok_or(Reason::NotAPod)?;
         let ends = state.own_node().and_then(|own| own.lane_to(node));
-        let ends = ends.filter(|(own, _)| backend.is_ipv6() || own.family() == Family::V4).ok_or(Reason::AddressFamily)?;
+        let ends = ends
+            .filter(|(own, _)| backend.is_ipv6() || own.family() == Family::V4)
+            .ok_or(Reason::AddressFamily)?;
         let open = || Session::open(self.clone(), name.into(), ends, Health::Untested);
         Ok(ledger.sessions.entry(name.into()).or_insert_with(open).clone())
     }
@@ -109,7 +120,11 @@ impl Lane {
             }
             state.steered.insert(service, backends);
         }
-        timeout(DIAL_PATIENCE, self.overlay.sync()).await.ok().and_then(Result::ok).ok_or(Reason::NodeNotReady)
+        timeout(DIAL_PATIENCE, self.overlay.sync())
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .ok_or(Reason::NodeNotReady)
     }
 
     /// Takes back every grant that would not be made now, and leaves nodes that have gone or moved.
@@ -119,7 +134,8 @@ impl Lane {
             pod.is_some_and(|pod| plan(state, &pod.sandbox, *destination).as_ref() == Ok(&grant.plan))
         });
         for (name, session) in &ledger.sessions {
-            let ends = state.own_node().zip(state.view.nodes.get(name)).and_then(|(own, node)| own.lane_to(node));
+            let ends =
+                state.own_node().zip(state.view.nodes.get(name)).and_then(|(own, node)| own.lane_to(node));
             if ends != Some(session.ends) {
                 session.close();
             }
@@ -163,7 +179,10 @@ fn plan(state: &State, sandbox: &Sandbox, destination: SocketAddr) -> Result<Pla
         return Err(Reason::OwnPod);
     }
     let judged = |backend: &SocketAddr| {
-        (*backend, state.judge(sandbox, tcp_attempt(Direction::Egress, backend.ip(), backend.port())).allows())
+        (
+            *backend,
+            state.judge(sandbox, tcp_attempt(Direction::Egress, backend.ip(), backend.port())).allows(),
+        )
     };
     Ok(Plan { source, backends: backends.iter().map(judged).collect() })
 }

@@ -77,7 +77,8 @@ impl Doors {
 
     /// The door of the listener that a connection to `server` would reach on the overlay.
     pub fn leading_to(&self, sandbox: SandboxId, server: SocketAddr) -> Option<&Door> {
-        let doors = self.iter().filter(|door| door.sandbox == sandbox && door.place.bound.port() == server.port());
+        let doors =
+            self.iter().filter(|door| door.sandbox == sandbox && door.place.bound.port() == server.port());
         let ranked = doors.filter_map(|door| Some((door.place.rank(server.ip())?, door)));
         ranked.max_by_key(|(rank, _)| *rank).map(|(_, door)| door).filter(|door| !door.withdrawn)
     }
@@ -85,7 +86,8 @@ impl Doors {
     pub fn free_port(&mut self) -> anyhow::Result<u16> {
         let later = self.lane_ports.clone().filter(|port| *port > self.last_port);
         let mut ports = later.chain(*self.lane_ports.start()..=self.last_port);
-        let free = ports.find(|port| self.guard.doors.get(&(*port).into()).is_none() && sockets::is_free(*port));
+        let free =
+            ports.find(|port| self.guard.doors.get(&(*port).into()).is_none() && sockets::is_free(*port));
         self.last_port = free.context("every lane port is in use")?;
         Ok(self.last_port)
     }
@@ -122,7 +124,9 @@ impl Doors {
             }
             None => {
                 ensure!(companions < MAX_COMPANIONS_PER_POD, "the pod has {companions} companions already");
-                let index = (0..MAX_SEATS).find(|index| !door.seats.contains_key(index)).context("the door is full")?;
+                let index = (0..MAX_SEATS)
+                    .find(|index| !door.seats.contains_key(index))
+                    .context("the door is full")?;
                 let companion = door.occupy(index, listener.cookie, listener.backlog, keeper)?;
                 self.guard.listeners.insert(&Seat::new(lane_port, index), &(socket.as_raw_fd() as u64))?;
                 door.publish(&self.guard)?;
@@ -160,12 +164,16 @@ impl Doors {
     /// Takes over the doors in the guard's map, of the pods that remain.
     pub fn restore(&mut self, remains: impl Fn(SandboxId) -> bool, keeper: &mut Keeper) {
         for (lane_port, record) in self.guard.doors.entries().filter(|(_, it)| it.sandbox != probe::SANDBOX) {
-            let address = if record.ipv6 == 0 { record.bound.ip() } else { Ipv6Addr::from(record.bound.0).into() };
+            let address =
+                if record.ipv6 == 0 { record.bound.ip() } else { Ipv6Addr::from(record.bound.0).into() };
             let mut door = Door {
                 id: record.id,
                 lane_port: lane_port as u16,
                 sandbox: SandboxId(record.sandbox),
-                place: Place { bound: SocketAddr::new(address, record.port), ipv6_only: record.ipv6_only != 0 },
+                place: Place {
+                    bound: SocketAddr::new(address, record.port),
+                    ipv6_only: record.ipv6_only != 0,
+                },
                 withdrawn: false,
                 seats: BTreeMap::new(),
             };
@@ -184,7 +192,8 @@ impl Doors {
     pub fn hand_over(&self, keeper: &mut Keeper) -> anyhow::Result<()> {
         for door in self.iter() {
             for (index, occupant) in &door.seats {
-                keeper.fetch(&door.open_command(*index, DEFAULT_BACKLOG), Some(occupant.companion.as_fd()))?;
+                keeper
+                    .fetch(&door.open_command(*index, DEFAULT_BACKLOG), Some(occupant.companion.as_fd()))?;
             }
         }
         Ok(())
@@ -201,7 +210,13 @@ impl Doors {
 }
 
 impl Door {
-    fn occupy(&mut self, index: u16, cookie: u64, backlog: u32, keeper: &mut Keeper) -> anyhow::Result<Arc<OwnedFd>> {
+    fn occupy(
+        &mut self,
+        index: u16,
+        cookie: u64,
+        backlog: u32,
+        keeper: &mut Keeper,
+    ) -> anyhow::Result<Arc<OwnedFd>> {
         let companion = Arc::new(keeper.fetch(&self.open_command(index, backlog), None)?);
         self.seats.insert(index, Occupant { listener_cookie: cookie, companion: companion.clone() });
         Ok(companion)

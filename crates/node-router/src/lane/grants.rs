@@ -125,5 +125,6 @@ impl Grants {
 
 fn unpublish(guard: &Guard, (sandbox, destination): Dialed, grant: &Grant) {
     guard.grants.remove(&GrantKey::new(sandbox.0, destination));
-    (0..grant.permits.len() as u64).for_each(|index| guard.routes.remove(&RouteKey { grant: grant.id, index }));
+    (0..grant.permits.len() as u64)
+        .for_each(|index| guard.routes.remove(&RouteKey { grant: grant.id, index }));
 }

@@ -101,7 +101,8 @@ impl Keeper {
     }
 
     fn greet(&mut self) -> anyhow::Result<(String, Vec<u64>)> {
-        let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        let socket =
+            net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         net::connect(&socket, &SocketAddrUnix::new(self.paths.run.join(control::SOCKET))?)?;
         let socket = UnixStream::from(socket);
         socket.set_read_timeout(Some(PATIENCE))?;

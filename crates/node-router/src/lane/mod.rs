@@ -27,9 +27,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Context;
+use hostlane_kernel::diag::SocketDiag;
 use hostlane_kernel::guard::{self, Guard};
 use hostlane_kernel::host::{self, Site};
-use hostlane_kernel::diag::SocketDiag;
 use hostlane_model::paths::Paths;
 use hostlane_model::sandbox::SandboxId;
 use parking_lot::Mutex;
@@ -101,9 +101,12 @@ impl Lane {
         let mut doors = Doors::new(guard.clone(), config.lane_ports.clone());
         let grants = Grants::new(guard.clone());
         let tickets = Tickets::new(guard.clone());
-        let probe_door = ProbeDoor::open(&guard, &mut doors, &mut keeper).context("opening the probe port")?;
-        let lsm = probe_door.self_test(&guard, &mut keeper).await.context("the guard failed its self-test")?;
-        let fault = (config.require_lsm && !lsm).then(|| "BPF LSM is required, and this kernel lacks it".into());
+        let probe_door =
+            ProbeDoor::open(&guard, &mut doors, &mut keeper).context("opening the probe port")?;
+        let lsm =
+            probe_door.self_test(&guard, &mut keeper).await.context("the guard failed its self-test")?;
+        let fault =
+            (config.require_lsm && !lsm).then(|| "BPF LSM is required, and this kernel lacks it".into());
 
         let (pods, sessions) = Default::default();
         let lane = Arc::new(Self {

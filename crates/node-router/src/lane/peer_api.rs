@@ -39,7 +39,8 @@ pub async fn serve(lane: Arc<Lane>) -> io::Result<()> {
             let current = credentials.borrow_and_update().clone();
             let serving = async {
                 let Some(current) = current else { return Ok(()) };
-                let incoming = TcpIncoming::from(TcpListener::from_std(socket.try_clone()?)?).with_nodelay(Some(true));
+                let incoming =
+                    TcpIncoming::from(TcpListener::from_std(socket.try_clone()?)?).with_nodelay(Some(true));
                 let server = Server::builder().tls_config(current.server_config())?;
                 let server = server.http2_keepalive_interval(Some(KEEPALIVE)).max_concurrent_streams(1);
                 let service = PeerServer::new(PeerApi(lane.clone())).max_decoding_message_size(MAX_MESSAGE);
@@ -64,7 +65,10 @@ struct PeerApi(Arc<Lane>);
 impl Peer for PeerApi {
     type SessionStream = BoxStream<'static, Result<Notice, Status>>;
 
-    async fn session(&self, call: Request<Streaming<peer::Request>>) -> Result<Response<Self::SessionStream>, Status> {
+    async fn session(
+        &self,
+        call: Request<Streaming<peer::Request>>,
+    ) -> Result<Response<Self::SessionStream>, Status> {
         let (notices, unread) = mpsc::channel(MAX_UNREAD_NOTICES);
         let lane = self.0.clone();
         let caller = lane.welcome(tls::caller_node(&call)?, notices)?;
@@ -89,15 +93,18 @@ impl Peer for PeerApi {
 impl Lane {
     fn welcome(&self, node: String, notices: mpsc::Sender<Notice>) -> Result<Caller, Status> {
         let state = self.state.read();
-        let ends = state.view.nodes.get(&node).zip(state.own_node()).and_then(|(caller, own)| caller.lane_to(own));
-        let (address, _) = ends.ok_or_else(|| Status::unavailable("this router does not know the caller's node"))?;
+        let ends =
+            state.view.nodes.get(&node).zip(state.own_node()).and_then(|(caller, own)| caller.lane_to(own));
+        let (address, _) =
+            ends.ok_or_else(|| Status::unavailable("this router does not know the caller's node"))?;
 
         let tickets = &mut self.ledger.lock().tickets;
         let holder = tickets.add_holder(notices);
-        let probe_ticket = tickets.issue(holder, self.probe_door.ticket_for(address.0)).map_err(|reason| {
-            tickets.remove_holder(holder);
-            Status::resource_exhausted(reason.explanation())
-        })?;
+        let probe_ticket =
+            tickets.issue(holder, self.probe_door.ticket_for(address.0)).map_err(|reason| {
+                tickets.remove_holder(holder);
+                Status::resource_exhausted(reason.explanation())
+            })?;
         let welcome = Welcome { probe_port: self.probe_door.lane_port.into(), probe_ticket };
         tickets.notify(holder, notice::Kind::Welcome(welcome));
         Ok(Caller { node, address, holder })
@@ -114,7 +121,9 @@ impl Lane {
                 let serial = admit.serial;
                 let application = application(admit).map_err(|_| Reason::NotAPod);
                 match application.and_then(|application| self.admit(&state, ledger, caller, application)) {
-                    Ok((ticket, port)) => notice::Kind::Admitted(Admitted { serial, ticket, lane_port: port.into() }),
+                    Ok((ticket, port)) => {
+                        notice::Kind::Admitted(Admitted { serial, ticket, lane_port: port.into() })
+                    }
                     Err(reason) => notice::Kind::Refused(Refused { serial, reason: reason.label().into() }),
                 }
             }

@@ -35,13 +35,15 @@ pub fn serve(lane: Arc<Lane>, sandbox: SandboxId, directory: &Path) -> io::Resul
 
 /// Serves `calls` at the router socket in `directory`, within the limits of one pod.
 pub fn serve_calls(calls: impl Pod, directory: &Path) -> io::Result<AbortHandle> {
-    let socket = UnixListener::from(passing::listen(&directory.join(ROUTER_SOCKET), SocketType::STREAM, 0o666)?);
+    let socket =
+        UnixListener::from(passing::listen(&directory.join(ROUTER_SOCKET), SocketType::STREAM, 0o666)?);
     let gate = Gate {
         socket: tokio::net::UnixListener::from_std(socket)?,
         slots: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
         budget: Budget::new(CALL_BURST, CALL_INTERVAL),
     };
-    let incoming = futures::stream::unfold(gate, async |mut gate| Some((Ok::<_, io::Error>(gate.next().await), gate)));
+    let incoming =
+        futures::stream::unfold(gate, async |mut gate| Some((Ok::<_, io::Error>(gate.next().await), gate)));
     let service = PodServer::new(calls).max_decoding_message_size(MAX_MESSAGE);
     let server = Server::builder().max_concurrent_streams(1).serve_with_incoming(service, incoming);
     Ok(tokio::spawn(server).abort_handle())
@@ -87,7 +89,8 @@ impl Pod for PodApi {
     }
 
     async fn listen(&self, request: Request<ListenRequest>) -> Result<Response<ListenReply>, Status> {
-        let descriptors = request.extensions().get::<Descriptors>().ok_or_else(|| Status::internal("no connection"))?;
+        let descriptors =
+            request.extensions().get::<Descriptors>().ok_or_else(|| Status::internal("no connection"))?;
         let (lane, sandbox) = (self.lane.clone(), self.sandbox);
         // The socket closes before the reply leaves: the program may close and bind again right after it.
         let opened = descriptors.consume(move |socket| lane.open_companion(sandbox, socket)).await;

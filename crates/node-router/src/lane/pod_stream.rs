@@ -64,7 +64,11 @@ impl PodStream {
     pub fn new(socket: UnixStream, slot: OwnedSemaphorePermit) -> Self {
         Self {
             socket: Some(socket),
-            descriptors: Descriptors(Arc::new(Mutex::new(Passed { received: Vec::new(), to_send: None, _slot: slot }))),
+            descriptors: Descriptors(Arc::new(Mutex::new(Passed {
+                received: Vec::new(),
+                to_send: None,
+                _slot: slot,
+            }))),
             bytes_left: MAX_BYTES,
             expiry: Box::pin(tokio::time::sleep(LIFETIME)),
         }
@@ -94,7 +98,11 @@ impl Connected for PodStream {
 }
 
 impl AsyncRead for PodStream {
-    fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         let stream = self.get_mut();
         let descriptors = stream.descriptors.clone();
         let socket = stream.live_socket(context)?;

@@ -13,7 +13,6 @@ use hostlane_kernel::guard::records::{self, Usage};
 use hostlane_kernel::{netns, socket};
 use hostlane_model::reason::Reason;
 use hostlane_model::sandbox::{Sandbox, SandboxId};
-use hostlane_model::settings::Intercept;
 use tokio::task::AbortHandle;
 
 use super::board::{Board, Spans};
@@ -31,8 +30,6 @@ pub struct LanePod {
     pub redirected: bool,
     /// Whether each container got the shim, by name.
     pub injected: BTreeMap<String, bool>,
-    /// The first process of each container that has started.
-    pub processes: Vec<u32>,
     /// Lets one caller at a time dial each destination.
     pub dialing: HashMap<SocketAddr, Weak<tokio::sync::Mutex<()>>>,
     server: AbortHandle,
@@ -102,7 +99,6 @@ impl Lane {
             published: None,
             redirected,
             injected: BTreeMap::new(),
-            processes: Vec::new(),
             dialing: HashMap::new(),
         })
     }
@@ -148,7 +144,7 @@ impl Lane {
     }
 
     pub(super) fn max_connections(&self, state: &State, sandbox: &Sandbox) -> u32 {
-        let asked = state.pod_of(sandbox).and_then(|pod| pod.settings.limits.max_connections);
+        let asked = state.pod_of(sandbox).and_then(|pod| pod.limits.max_connections);
         asked.unwrap_or(u32::MAX).min(self.config.max_pod_sockets)
     }
 
@@ -161,7 +157,7 @@ impl Lane {
 impl LanePod {
     pub fn held_back(&self, state: &State) -> Option<Reason> {
         let Some(pod) = state.pod_of(&self.sandbox) else { return Some(Reason::NodeNotReady) };
-        let unshaped = state.shaping_fails && overlay::shapes(&pod.settings.limits);
+        let unshaped = state.shaping_fails && overlay::shapes(&pod.limits);
         pod.held_back.or(self.redirected.then_some(Reason::Redirected)).or(unshaped.then_some(Reason::Limit))
     }
 }
@@ -179,16 +175,16 @@ impl Ledger {
 }
 
 impl Injector for Lane {
-    fn staged_dir(&self, sandbox_container_id: &str) -> Option<(PathBuf, Intercept)> {
+    fn staged_dir(&self, sandbox_container_id: &str) -> Option<PathBuf> {
         let state = self.state.read();
         let mut ledger = self.ledger.lock();
         let pod = ledger.pod_of_container(sandbox_container_id)?;
-        let intercept = match state.pod_of(&pod.sandbox) {
-            Some(known) => known.held_back.is_none().then_some(known.settings.intercept),
+        let injects = match state.pod_of(&pod.sandbox) {
+            Some(known) => known.held_back.is_none(),
             // Until the controller is heard from, a restarted container gets what the others have.
-            None => pod.injected.values().any(|injected| *injected).then(Intercept::default),
+            None => pod.injected.values().any(|injected| *injected),
         };
-        Some((self.paths.staged(pod.sandbox.id()), intercept?))
+        injects.then(|| self.paths.staged(pod.sandbox.id()))
     }
 
     fn observed(&self, sandbox_container_id: &str, container_name: &str, injected: bool) {
@@ -198,13 +194,6 @@ impl Injector for Lane {
         });
         // A chained plugin may have added a redirect since the pod joined.
         self.survey(sandbox.filter(|_| injected).as_slice());
-    }
-
-    fn started(&self, sandbox_container_id: &str, pid: u32) {
-        if let Some(pod) = self.ledger.lock().pod_of_container(sandbox_container_id) {
-            pod.processes.retain(|earlier| *earlier != pid && fs::exists(format!("/proc/{earlier}")).unwrap_or(false));
-            pod.processes.push(pid);
-        }
     }
 }
 

@@ -45,7 +45,9 @@ impl ProbeDoor {
             doors::clear_seat(guard, Seat::new(lane_port as u16, 0));
             guard.doors.remove(&lane_port);
         }
-        guard.pods.insert(&SANDBOX, &records::Pod { max_connections: u32::MAX, ..records::Pod::default() })?;
+        guard
+            .pods
+            .insert(&SANDBOX, &records::Pod { max_connections: u32::MAX, ..records::Pod::default() })?;
         guard.usages.insert(&SANDBOX, &Usage::default())?;
         guard.leases.insert(&GRANT, &u64::MAX)?;
 
@@ -127,11 +129,21 @@ fn begin(
     // A reset leaves nothing in TIME_WAIT.
     sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
 
-    let server: IpAddr = if peer.0.is_ipv6() { SHOWN_SERVER.to_ipv6_mapped().into() } else { SHOWN_SERVER.into() };
+    let server: IpAddr =
+        if peer.0.is_ipv6() { SHOWN_SERVER.to_ipv6_mapped().into() } else { SHOWN_SERVER.into() };
     let server = SocketAddr::new(server, SHOWN_PORT);
-    let route = Route { lease: GRANT, ticket, own_node: own.0.into(), node: peer.0.into(), lane_port, ..Route::default() };
+    let route = Route {
+        lease: GRANT,
+        ticket,
+        own_node: own.0.into(),
+        node: peer.0.into(),
+        lane_port,
+        ..Route::default()
+    };
     guard.routes.insert(&RouteKey { grant: GRANT, index: 0 }, &route)?;
-    guard.grants.insert(&GrantKey::new(SANDBOX, server), &Grant { id: GRANT, routes: 1, ..Grant::default() })?;
+    guard
+        .grants
+        .insert(&GrantKey::new(SANDBOX, server), &Grant { id: GRANT, routes: 1, ..Grant::default() })?;
     match net::connect(&socket, &server) {
         Ok(()) | Err(Errno::INPROGRESS) => Ok(TcpStream::from_std(socket.into())?),
         Err(error) => Err(error.into()),
@@ -142,6 +154,9 @@ fn spare(keeper: &mut Keeper, ipv6: bool) -> anyhow::Result<OwnedFd> {
     let spare = keeper.fetch(&Command::Spare { sandbox: SANDBOX, ipv6 }, None)?;
     // Were the guard not watching this socket, the probe would dial its made-up address for real.
     let unspecified: IpAddr = if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
-    ensure!(net::bind(&spare, &SocketAddr::new(unspecified, 0)).is_err(), "the guard does not see the keeper's sockets");
+    ensure!(
+        net::bind(&spare, &SocketAddr::new(unspecified, 0)).is_err(),
+        "the guard does not see the keeper's sockets"
+    );
     Ok(spare)
 }

@@ -51,7 +51,9 @@ impl Lane {
 
 /// Whether the calling thread's namespace has any nftables rule or legacy iptables table.
 pub fn exist_here() -> bool {
-    let legacy = |family| fs::read(format!("/proc/thread-self/net/{family}_tables_names")).is_ok_and(|it| !it.is_empty());
+    let legacy = |family| {
+        fs::read(format!("/proc/thread-self/net/{family}_tables_names")).is_ok_and(|it| !it.is_empty())
+    };
     legacy("ip") || legacy("ip6") || has_nftables_rule().unwrap_or(true)
 }
 

@@ -24,7 +24,10 @@ pub struct Counters {
 
 impl Default for Counters {
     fn default() -> Self {
-        Self { dials: Family::default(), dial_seconds: Histogram::new(exponential_buckets(0.000_05, 2.0, 14)) }
+        Self {
+            dials: Family::default(),
+            dial_seconds: Histogram::new(exponential_buckets(0.000_05, 2.0, 14)),
+        }
     }
 }
 
@@ -41,8 +44,6 @@ pub struct PodReport {
     pub held_back: Option<Reason>,
     /// Whether each container got the shim, by name.
     pub injected: BTreeMap<String, bool>,
-    /// The first process of each container.
-    pub processes: Vec<u32>,
     /// Its listeners that the lane reaches.
     pub listeners: Vec<SocketAddr>,
     /// Bytes count once their connection has closed.
@@ -79,7 +80,6 @@ impl Lane {
             let report = PodReport {
                 held_back: ledger.eligible(&state, id).err().or(lacks_shim.then_some(Reason::NotInjected)),
                 injected: pod.injected.clone(),
-                processes: pod.processes.clone(),
                 listeners: doors.map(|door| door.place.bound).collect(),
                 usage: self.guard.usages.get(&id.0).unwrap_or_default(),
                 max_connections: self.max_connections(&state, &pod.sandbox),
@@ -92,7 +92,9 @@ impl Lane {
     /// Asks the kernel, which takes some milliseconds.
     pub fn connections(&self) -> io::Result<Vec<LaneSocket>> {
         let mut sockets = SocketDiag::open()?.lane_sockets(&self.guard.tags)?;
-        sockets.retain(|it| it.tag.sandbox != probe::SANDBOX && [Role::CLIENT, Role::SERVER].contains(&it.tag.role));
+        sockets.retain(|it| {
+            it.tag.sandbox != probe::SANDBOX && [Role::CLIENT, Role::SERVER].contains(&it.tag.role)
+        });
         Ok(sockets)
     }
 }

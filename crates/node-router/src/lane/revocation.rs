@@ -85,7 +85,8 @@ impl Warrant {
     fn names(&self, socket: &LaneSocket) -> bool {
         let node = NodeIp(socket.peer_node());
         socket.tag.role == Role::CLIENT
-            && (self.tickets.contains(&(node, socket.tag.ticket)) || socket.connecting && self.unreachable.contains(&node))
+            && (self.tickets.contains(&(node, socket.tag.ticket))
+                || socket.connecting && self.unreachable.contains(&node))
     }
 }
 
@@ -125,10 +126,14 @@ impl Sweeper {
     fn policy_governs_a_connection(&self) -> bool {
         let state = self.state.read();
         let is_isolated = |sandbox: &Sandbox| {
-            let isolated_for = |pod, direction| policy::isolating(&state.view, pod, direction).next().is_some();
-            state.pod_of(sandbox).is_none_or(|pod| isolated_for(pod, Direction::Ingress) || isolated_for(pod, Direction::Egress))
+            let isolated_for =
+                |pod, direction| policy::isolating(&state.view, pod, direction).next().is_some();
+            state.pod_of(sandbox).is_none_or(|pod| {
+                isolated_for(pod, Direction::Ingress) || isolated_for(pod, Direction::Egress)
+            })
         };
-        let is_connected = |id: &SandboxId| self.guard.usages.get(&id.0).is_some_and(|usage| usage.connections() > 0);
+        let is_connected =
+            |id: &SandboxId| self.guard.usages.get(&id.0).is_some_and(|usage| usage.connections() > 0);
         state.sandboxes.iter().any(|(id, sandbox)| is_isolated(sandbox) && is_connected(id))
     }
 
@@ -139,7 +144,9 @@ impl Sweeper {
         let state = self.state.read();
         for socket in sockets.iter().filter(|socket| socket.tag.sandbox != probe::SANDBOX) {
             let sandbox = state.sandboxes.get(&SandboxId(socket.tag.sandbox));
-            if let Some((sandbox, attempt)) = sandbox.and_then(|it| Some((it, forbidden_attempt(&state, it, &socket.tag)?))) {
+            if let Some((sandbox, attempt)) =
+                sandbox.and_then(|it| Some((it, forbidden_attempt(&state, it, &socket.tag)?)))
+            {
                 let key = (sandbox.id(), attempt.direction, attempt.peer, attempt.port);
                 forbidden.entry(key).or_insert_with(|| (sandbox.clone(), attempt, 0)).2 += 1;
                 doomed.push(socket);

@@ -109,7 +109,12 @@ impl Session {
         self.outdated.notify_one();
     }
 
-    pub async fn ask(&self, client: IpAddr, client_name: String, server: SocketAddr) -> Result<Permit, Reason> {
+    pub async fn ask(
+        &self,
+        client: IpAddr,
+        client_name: String,
+        server: SocketAddr,
+    ) -> Result<Permit, Reason> {
         *self.last_asked.lock() = Instant::now();
         if let Health::Failed(reason) = self.health() {
             return Err(reason);
@@ -119,7 +124,8 @@ impl Session {
             let server_port = server.port().into();
             request::Kind::Admit(Admit { serial, client_address, client_name, server_address, server_port })
         };
-        let answer = timeout(DIAL_PATIENCE, async { tokio::try_join!(self.call(admit), self.leased()) }).await;
+        let answer =
+            timeout(DIAL_PATIENCE, async { tokio::try_join!(self.call(admit), self.leased()) }).await;
         let (permit, ()) = answer.unwrap_or_else(|_| {
             // Spares further dials the same wait, until a lease proves the peer well.
             self.health.send_if_modified(|health| {
@@ -192,9 +198,11 @@ impl Session {
         node: &str,
         unsent: mpsc::UnboundedReceiver<Request>,
     ) -> anyhow::Result<(Welcome, Streaming<Notice>)> {
-        let credentials = lane.uplink.credentials().borrow().clone().context("this router has no certificate yet")?;
+        let credentials =
+            lane.uplink.credentials().borrow().clone().context("this router has no certificate yet")?;
         let address = SocketAddr::new(self.ends.1.0, lane.config.peer_port);
-        let endpoint = Endpoint::from_shared(format!("https://{address}"))?.tls_config(credentials.client_config(node))?;
+        let endpoint = Endpoint::from_shared(format!("https://{address}"))?
+            .tls_config(credentials.client_config(node))?;
         let mut client = PeerClient::new(endpoint.connect().await?).max_decoding_message_size(1024);
         let mut notices = client.session(UnboundedReceiverStream::new(unsent)).await?.into_inner();
         match notices.message().await?.and_then(|notice| notice.kind) {
@@ -207,7 +215,9 @@ impl Session {
         loop {
             let (serial, answer) = match notices.message().await?.context("the peer closed it")?.kind {
                 Some(notice::Kind::Renewed(renew)) => (renew.serial, Ok(None)),
-                Some(notice::Kind::Refused(refused)) => (refused.serial, Err(Reason::from_label(&refused.reason))),
+                Some(notice::Kind::Refused(refused)) => {
+                    (refused.serial, Err(Reason::from_label(&refused.reason)))
+                }
                 Some(notice::Kind::Admitted(admitted)) => {
                     let (ticket, lane_port) = (admitted.ticket, admitted.lane_port.try_into()?);
                     self.tickets.lock().insert(ticket);
@@ -216,7 +226,9 @@ impl Session {
                 Some(notice::Kind::Withdraw(withdraw)) => {
                     let mut ledger = lane.ledger.lock();
                     self.tickets.lock().remove(&withdraw.ticket);
-                    ledger.grants.retain(|_, grant| grant.permits().all(|permit| permit.ticket != withdraw.ticket));
+                    ledger
+                        .grants
+                        .retain(|_, grant| grant.permits().all(|permit| permit.ticket != withdraw.ticket));
                     if withdraw.forbidden {
                         lane.revoker.forbid_ticket(self.ends.1, withdraw.ticket);
                     }
@@ -255,7 +267,10 @@ impl Session {
                 (Err(_), Health::LeasedUntil(end)) if end > Instant::now() + BEAT => {}
                 (Err(_), Health::Failed(Reason::ProbeFailed)) => {}
                 (Err(error), _) => {
-                    tracing::warn!(node, "the node's lane ports failed a probe, so the overlay is used: {error:#}");
+                    tracing::warn!(
+                        node,
+                        "the node's lane ports failed a probe, so the overlay is used: {error:#}"
+                    );
                     self.fail(lane, Reason::ProbeFailed);
                     lane.revoker.abandon_handshakes(self.ends.1);
                 }

@@ -86,14 +86,17 @@ impl Tickets {
     pub fn notify(&mut self, holder: u64, kind: Kind) {
         let was_refusal = matches!(kind, Kind::Refused(_));
         match self.holders.get_mut(&holder) {
-            Some(it) if it.notices.try_send(Notice { kind: Some(kind) }).is_ok() => it.was_refused |= was_refusal,
+            Some(it) if it.notices.try_send(Notice { kind: Some(kind) }).is_ok() => {
+                it.was_refused |= was_refusal
+            }
             Some(_) => self.remove_holder(holder),
             None => {}
         }
     }
 
     pub fn invite_reconsideration(&mut self) {
-        let refused = |(id, holder): (&u64, &mut Holder)| std::mem::take(&mut holder.was_refused).then_some(*id);
+        let refused =
+            |(id, holder): (&u64, &mut Holder)| std::mem::take(&mut holder.was_refused).then_some(*id);
         for holder in self.holders.iter_mut().filter_map(refused).collect::<Vec<_>>() {
             self.notify(holder, Kind::Reconsider(Reconsider {}));
         }
@@ -101,8 +104,12 @@ impl Tickets {
 
     pub fn issue(&mut self, holder: u64, record: Ticket) -> Result<u64, Reason> {
         let ticket = random_id();
-        let within_limit = self.per_node.get(&record.client_node.ip()).is_none_or(|count| *count < MAX_PER_NODE);
-        if !within_limit || !self.holders.contains_key(&holder) || self.guard.tickets.insert(&ticket, &record).is_err() {
+        let within_limit =
+            self.per_node.get(&record.client_node.ip()).is_none_or(|count| *count < MAX_PER_NODE);
+        if !within_limit
+            || !self.holders.contains_key(&holder)
+            || self.guard.tickets.insert(&ticket, &record).is_err()
+        {
             return Err(Reason::Quota);
         }
         self.record(ticket, record, Standing::HeldBy(holder));
@@ -110,7 +117,9 @@ impl Tickets {
     }
 
     pub fn release(&mut self, holder: u64, ticket: u64) {
-        if let Some(issued) = self.issued.get_mut(&ticket).filter(|it| it.standing == Standing::HeldBy(holder)) {
+        if let Some(issued) =
+            self.issued.get_mut(&ticket).filter(|it| it.standing == Standing::HeldBy(holder))
+        {
             issued.standing = Standing::RetiredAt(Instant::now());
         }
     }
@@ -146,7 +155,9 @@ impl Tickets {
 
     fn remove(&mut self, ticket: u64) {
         self.guard.tickets.remove(&ticket);
-        let Some(node) = self.issued.remove(&ticket).map(|issued| issued.record.client_node.ip()) else { return };
+        let Some(node) = self.issued.remove(&ticket).map(|issued| issued.record.client_node.ip()) else {
+            return;
+        };
         match self.per_node.get_mut(&node) {
             Some(count) if *count > 1 => *count -= 1,
             _ => drop(self.per_node.remove(&node)),

@@ -41,7 +41,9 @@ impl Lane {
 
     /// Whether that withdrew a door.
     fn hear_keeper(&self, ledger: &mut Ledger) -> bool {
-        let Ok((Answer::Findings(findings), _)) = ledger.keeper.call(&Command::Findings, None) else { return false };
+        let Ok((Answer::Findings(findings), _)) = ledger.keeper.call(&Command::Findings, None) else {
+            return false;
+        };
         let mut withdrew = false;
         for Finding::Relayed(seat) in findings {
             let Some(door) = ledger.doors.withdraw(seat.lane_port()) else { continue };
@@ -80,6 +82,10 @@ impl Lane {
     /// The guard refuses a client at its quota by itself. A server's callers must be told.
     fn a_server_is_at_quota(&self, ledger: &Ledger) -> bool {
         ledger.tickets.any_held()
-            && ledger.doors.iter().filter_map(|door| ledger.pods.get(&door.sandbox)).any(|pod| self.is_at_quota(pod))
+            && ledger
+                .doors
+                .iter()
+                .filter_map(|door| ledger.pods.get(&door.sandbox))
+                .any(|pod| self.is_at_quota(pod))
     }
 }

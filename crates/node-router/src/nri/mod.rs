@@ -14,7 +14,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use hostlane_model::settings::Intercept;
 use prost::Message;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -30,11 +29,9 @@ const RECONNECT_DELAY: Duration = Duration::from_millis(250);
 /// What the plugin asks of the router. The runtime waits on each call, so each answers from memory.
 pub trait Injector: Send + Sync + 'static {
     /// The directory to mount into this sandbox's containers, or `None` to leave them alone.
-    fn staged_dir(&self, sandbox_container_id: &str) -> Option<(PathBuf, Intercept)>;
+    fn staged_dir(&self, sandbox_container_id: &str) -> Option<PathBuf>;
     /// Called for each container as it is created, and for each running one on connecting.
     fn observed(&self, sandbox_container_id: &str, container_name: &str, injected: bool);
-    /// Called with a container's first process once it runs, and for each running one on connecting.
-    fn started(&self, sandbox_container_id: &str, pid: u32);
 }
 
 /// A handle on the running plugin.

@@ -10,12 +10,10 @@ use prost::Message;
 use super::Injector;
 use super::api::{
     Adjustment, ConfigureResponse, Container, ContainerState, CreateContainerRequest,
-    CreateContainerResponse, Event, Mount, StateChangeEvent, SynchronizeRequest, SynchronizeResponse,
-    Variable,
+    CreateContainerResponse, Event, Mount, SynchronizeRequest, SynchronizeResponse, Variable,
 };
 
 const PRELOAD: &str = "LD_PRELOAD";
-const EVENTS: [Event; 2] = [Event::CreateContainer, Event::PostStartContainer];
 
 #[derive(Default)]
 pub struct Answer {
@@ -36,7 +34,7 @@ fn try_answer(injector: &dyn Injector, method: &str, payload: &[u8]) -> Result<A
     let mut answer = Answer::default();
     match method {
         "Configure" => {
-            let events = EVENTS.iter().map(|&event| 1 << (event as i32 - 1)).sum();
+            let events = 1 << (Event::CreateContainer as i32 - 1);
             answer.payload = ConfigureResponse { events }.encode_to_vec();
         }
         "Synchronize" => {
@@ -49,12 +47,6 @@ fn try_answer(injector: &dyn Injector, method: &str, payload: &[u8]) -> Result<A
             let adjustment = container.and_then(|container| create(injector, &container));
             answer.payload = CreateContainerResponse { adjustment }.encode_to_vec();
         }
-        "StateChange" => {
-            let change = StateChangeEvent::decode(payload)?;
-            if let (Event::PostStartContainer, Some(container)) = (change.event(), &change.container) {
-                report_started(injector, container);
-            }
-        }
         _ => {}
     }
     Ok(answer)
@@ -65,19 +57,12 @@ fn report_existing(injector: &dyn Injector, container: &Container) {
         let injected = container.mounts.iter().any(|mount| mount.destination == POD_DIR.as_bytes())
             && preloads_shim(container);
         injector.observed(&container.sandbox_id, &container.name, injected);
-        report_started(injector, container);
-    }
-}
-
-fn report_started(injector: &dyn Injector, container: &Container) {
-    if container.pid != 0 {
-        injector.started(&container.sandbox_id, container.pid);
     }
 }
 
 fn create(injector: &dyn Injector, container: &Container) -> Option<Adjustment> {
     let staged = injector.staged_dir(&container.sandbox_id);
-    let adjustment = staged.and_then(|(directory, _)| inject(container, &directory));
+    let adjustment = staged.and_then(|directory| inject(container, &directory));
     injector.observed(&container.sandbox_id, &container.name, adjustment.is_some());
     adjustment
 }

@@ -51,7 +51,7 @@ impl Topology {
         let limits = state
             .sandboxes
             .values()
-            .filter_map(|sandbox| Some((sandbox.clone(), state.pod_of(sandbox)?.settings.limits)));
+            .filter_map(|sandbox| Some((sandbox.clone(), state.pod_of(sandbox)?.limits)));
         Ok(Self {
             address,
             mac: tunnel_mac(name),

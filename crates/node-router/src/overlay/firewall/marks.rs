@@ -11,7 +11,7 @@ const INNER_IP: u32 = ETHER_TYPE + 16;
 
 pub fn add(ruleset: &mut Ruleset, state: &State) {
     for (id, sandbox) in &state.sandboxes {
-        let Some(dscp) = state.pod_of(sandbox).and_then(|pod| pod.settings.limits.dscp) else { continue };
+        let Some(dscp) = state.pod_of(sandbox).and_then(|pod| pod.limits.dscp) else { continue };
         let mut mark = |chain: &str, test: String| {
             let rules = FAMILIES.iter().map(|family| format!("{test} {} dscp set {dscp}", family.header));
             ruleset.chains.entry(chain.into()).or_default().rules.extend(rules);

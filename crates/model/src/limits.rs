@@ -1,0 +1,14 @@
+//! A pod's limits, once its annotations and its namespace's are merged.
+
+use serde::{Deserialize, Serialize};
+
+/// Bandwidths are in bits per second.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Limits {
+    pub egress_bandwidth: Option<u64>,
+    pub ingress_bandwidth: Option<u64>,
+    pub connection_bandwidth: Option<u64>,
+    pub dscp: Option<u8>,
+    pub max_connections: Option<u32>,
+}

@@ -223,6 +223,7 @@ fn whatever_is_flushed_comes_back_unasked() {
     for damage in [
         "nft flush ruleset",
         "nft flush chain inet hostlane from_pod",
+        "nft flush map inet hostlane egress",
         "ip route flush proto 104; ip -6 route flush proto 104",
         "ip neigh flush dev hostlane.vx nud permanent",
         "ip addr flush dev hostlane.vx",

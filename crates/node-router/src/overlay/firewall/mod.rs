@@ -7,12 +7,15 @@ mod policy;
 mod ruleset;
 
 use std::hash::RandomState;
+use std::io;
 use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use netlink_packet_netfilter::NetfilterProtoFamily;
-use netlink_packet_netfilter::nftables::{NfTablesMessage, RuleAttribute, RuleMessage};
+use netlink_packet_netfilter::nftables::{
+    NfTablesMessage, RuleAttribute, RuleMessage, SetElementList, SetElementMessage,
+};
+use netlink_packet_netfilter::{NetfilterMessageInner, NetfilterProtoFamily};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 use tracing::{debug, warn};
@@ -43,12 +46,12 @@ impl Firewall {
     }
 
     /// Moves to `next` in one transaction, and says whether that may have forbidden a live connection.
-    /// With `inspect`, it first checks that nobody else has added or removed rules.
+    /// With `inspect`, it first checks that nobody else has added or removed rules, or a pod's verdict.
     pub async fn apply(&mut self, next: Ruleset, inspect: bool) -> Result<bool> {
         let mut applied = self.applied.take();
         if inspect
             && let Some(expected) = &applied
-            && count_rules().await? != expected.rule_count()
+            && !is_intact(expected).await?
         {
             warn!("something else changed hostlane's nftables rules; restoring them");
             applied = None;
@@ -74,14 +77,37 @@ pub async fn remove() -> Result<()> {
     table.and(foreign::close_forward_chains().await)
 }
 
-async fn count_rules() -> Result<usize> {
-    let count = || {
-        let request = RuleMessage { attributes: vec![RuleAttribute::Table(ruleset::TABLE.into())] };
-        let mut count = 0;
-        netfilter::dump(NetfilterProtoFamily::Inet, NfTablesMessage::GetRule(request), |_| count += 1)
-            .map(|()| count)
+/// Of the sets, only the verdicts are counted: a pod that is missing there could send what it likes.
+async fn is_intact(expected: &Ruleset) -> Result<bool> {
+    let (rules, verdicts) = (expected.rule_count(), expected.verdict_counts());
+    let compare = move || -> io::Result<bool> {
+        let holds = |(map, count): (String, usize)| count_elements(map).is_ok_and(|found| found == count);
+        Ok(count_rules()? == rules && verdicts.into_iter().all(holds))
     };
-    tokio::task::spawn_blocking(count).await?.context("listing the firewall's rules")
+    tokio::task::spawn_blocking(compare).await?.context("listing the firewall's rules")
+}
+
+fn count_rules() -> io::Result<usize> {
+    let request = RuleMessage { attributes: vec![RuleAttribute::Table(ruleset::TABLE.into())] };
+    let mut count = 0;
+    netfilter::dump(NetfilterProtoFamily::Inet, NfTablesMessage::GetRule(request), |_| count += 1)?;
+    Ok(count)
+}
+
+fn count_elements(set: String) -> io::Result<usize> {
+    let attributes = vec![SetElementList::Table(ruleset::TABLE.into()), SetElementList::Set(set)];
+    let (request, mut count) = (NfTablesMessage::GetSetElement(SetElementMessage { attributes }), 0);
+    netfilter::dump(NetfilterProtoFamily::Inet, request, |message| {
+        let NetfilterMessageInner::NfTables(NfTablesMessage::NewSetElement(part)) = message.inner else {
+            return;
+        };
+        for attribute in part.attributes {
+            if let SetElementList::Elements(elements) = attribute {
+                count += elements.len();
+            }
+        }
+    })?;
+    Ok(count)
 }
 
 /// Runs a script as one transaction.

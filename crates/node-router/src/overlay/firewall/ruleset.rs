@@ -90,6 +90,11 @@ impl Ruleset {
         self.chains.values().map(|chain| chain.rules.len()).sum()
     }
 
+    pub fn verdict_counts(&self) -> Vec<(String, usize)> {
+        let maps = self.sets.iter().filter(|(_, set)| set.kind == Kind::Verdicts);
+        maps.map(|(name, map)| (name.clone(), map.elements.len())).collect()
+    }
+
     pub fn isolates(&self) -> bool {
         let verdicts = self.sets.values().filter(|set| set.kind == Kind::Verdicts);
         verdicts.flat_map(|set| &set.elements).any(|verdict| matches!(verdict, Element::Isolated(..)))

@@ -5,8 +5,10 @@ DOCKER ?= docker
 CHART := deploy/helm/hostlane
 LAB := tests/e2e/lab
 TARGET := $(or $(CARGO_TARGET_DIR),target)
-# One profile and one selection of packages everywhere, so that dependencies are compiled once.
-WORKSPACE := --locked --release --workspace
+export HOSTLANE_PROFILE ?= release
+test test-unit test-e2e test-families: HOSTLANE_PROFILE := quick
+# One selection of packages everywhere, so that dependencies are compiled once for each profile.
+WORKSPACE = --locked --profile $(HOSTLANE_PROFILE) --workspace
 # Runs a command with the tools that scripts/setup installed.
 TOOLS := scripts/with-tools
 # Downloads overlap with compiling. Cargo is not told of make's job slots: it would keep to them.
@@ -19,7 +21,7 @@ suite = $(CARGO) test $(WORKSPACE) --test $(1) --no-run && \
 
 .PHONY: help build packages lab-tools lab-runtime lab-ready lab-up lab-reload lab-down \
 	demo bench test test-unit test-e2e test-families test-apps test-endurance test-kernel \
-	e2e-kind lint manifests image chart
+	fuzz e2e-kind lint manifests image chart
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' Makefile
@@ -30,10 +32,10 @@ build: ## Compile the programs and the shim
 	$(CARGO) build --locked --profile freestanding --package hostlane-shim
 
 demo: lab-ready ## Compare host network, overlay and lane on a two-node cluster
-	@LAB_NAME=$${LAB_NAME:-demo} $(LAB)/with $(TARGET)/release/hostlane-bench demo
+	@LAB_NAME=$${LAB_NAME:-demo} $(LAB)/with $(TARGET)/$(HOSTLANE_PROFILE)/hostlane-bench demo
 
 bench: lab-ready ## Run the full benchmarks; ARGS go to hostlane-bench
-	@LAB_NAME=$${LAB_NAME:-bench} $(LAB)/with $(TARGET)/release/hostlane-bench run $(ARGS)
+	@LAB_NAME=$${LAB_NAME:-bench} $(LAB)/with $(TARGET)/$(HOSTLANE_PROFILE)/hostlane-bench run $(ARGS)
 
 test: lab-ready test-unit test-e2e test-families ## Run the unit, namespace and end-to-end tests
 
@@ -62,6 +64,9 @@ test-kernel: packages ## Run the guard's tests on Linux 6.1, under QEMU
 	$(CARGO) test $(WORKSPACE) --no-run --message-format json-render-diagnostics >$(TARGET)/tests.json
 	$(LAB)/vm/run sh -ec 'for test; do "$$test"; done' - $$(jq -r \
 		'select(.profile.test and (.package_id | contains("hostlane-kernel"))) | .executable' $(TARGET)/tests.json)
+
+fuzz: packages ## Fuzz each parser for ten minutes
+	MAKEFLAGS= tests/fuzz/run 600 $(ARGS)
 
 lab-up: lab-ready ## Start the lab and install hostlane
 	@$(LAB)/up

@@ -104,6 +104,9 @@ fn run(options: &Run) -> Result<()> {
         }
         let test = Test::start();
         let stage = Stage::set(&test, image, &Network::available(), &[Placement::Across, Placement::Local]);
+        if chosen.iter().any(|workload| workload.name.starts_with("go-")) {
+            stage.add_go_program();
+        }
         for workload in chosen {
             let placements = workload.placements.iter();
             report

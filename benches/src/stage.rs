@@ -11,6 +11,7 @@ use crate::measure::Placement;
 
 /// Where this program is in the pods.
 pub const LOAD: &str = "/tmp/hostlane-bench";
+pub const GO_LOAD: &str = "/tmp/go-load";
 const ECHO_PORT: u16 = 15007;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -94,6 +95,12 @@ impl<'a> Stage<'a> {
                 server.await_listener(port);
             });
         }
+    }
+
+    pub fn add_go_program(&self) {
+        let program = compile_go("benches/src/load.go");
+        let pods = self.casts.values().flat_map(|cast| cast.clients.values().chain([&cast.server]));
+        in_parallel(pods, |pod| pod.write(GO_LOAD, &program));
     }
 
     /// A ClusterIP in front of one network's server.

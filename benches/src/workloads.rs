@@ -2,10 +2,10 @@
 
 use std::net::SocketAddr;
 
-use hostlane_e2e::{Pod, TOOLBOX, Value};
+use hostlane_e2e::{LAUNCHER, Pod, TOOLBOX, Value};
 
 use crate::measure::{Placement, Sample};
-use crate::stage::{LOAD, Network};
+use crate::stage::{GO_LOAD, LOAD, Network};
 
 pub const APPS: &str = "hostlane.test/apps:dev";
 
@@ -48,6 +48,7 @@ const EPOLL: Server = (15000, |address| format!("exec {LOAD} load serve {address
 const BLOCKING: Server = (15001, |address| format!("exec {LOAD} load serve {address} --blocking"));
 const MANY_PORTS: Server =
     (16000, |address| format!("exec {LOAD} load serve {address} --ports {}", (FRESH_ROUNDS + 1) * SWEEP));
+const GO: Server = (15002, |address| format!("exec $(ls {LAUNCHER} 2>/dev/null) {GO_LOAD} serve {address}"));
 const IPERF3: Server = (15201, |address| format!("exec iperf3 --server --port {}", address.port()));
 const REDIS: Server =
     (15379, |address| format!("exec redis-server --protected-mode no --save '' --port {}", address.port()));
@@ -242,7 +243,38 @@ pub const ALL: &[Workload] = &[
         targets: NO_WORSE,
         ..CONNECT
     },
+    Workload {
+        name: "go-stream",
+        title: "Go, one stream",
+        unit: "Gbit/s",
+        server: GO,
+        turn: |client, address, _| go(client, &format!("stream {address} 10000")),
+        ..REQUESTS
+    },
+    Workload {
+        name: "go-ping-pong",
+        title: "Go, 32-byte ping-pong",
+        placements: ACROSS,
+        server: GO,
+        turn: |client, address, _| go(client, &format!("exchange {address} 8000")),
+        ..PING_PONG
+    },
+    Workload {
+        name: "go-connect",
+        title: "Go, connect one at a time",
+        placements: ACROSS,
+        server: GO,
+        turn: |client, address, _| go(client, &format!("reconnect {address} 2000")),
+        targets: &[(Network::Overlay, 1.0)],
+        ..CONNECT
+    },
 ];
+
+/// Only the lane's pods have the launcher.
+fn go(client: &Pod, arguments: &str) -> Sample {
+    let output = client.sh(&format!("exec $(ls {LAUNCHER} 2>/dev/null) {GO_LOAD} {arguments}"));
+    serde_json::from_str(&output).expect("a sample")
+}
 
 fn load(client: &Pod, arguments: &str) -> Sample {
     serde_json::from_str(&client.sh(&format!("exec {LOAD} load {arguments}"))).expect("a sample")

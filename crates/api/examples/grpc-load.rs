@@ -3,7 +3,9 @@
 
 use hostlane_api::pod::pod_client::PodClient;
 use hostlane_api::pod::pod_server::{Pod, PodServer};
-use hostlane_api::pod::{DialReply, DialRequest, ListenReply, ListenRequest};
+use hostlane_api::pod::{
+    DialReply, DialRequest, InterceptReply, InterceptRequest, ListenReply, ListenRequest,
+};
 use tokio::task::JoinSet;
 use tonic::transport::Server;
 use tonic::{Request, Response, Status};
@@ -20,6 +22,10 @@ impl Pod for EvenPorts {
 
     async fn listen(&self, _: Request<ListenRequest>) -> Result<Response<ListenReply>, Status> {
         Ok(Response::new(ListenReply::default()))
+    }
+
+    async fn intercept(&self, _: Request<InterceptRequest>) -> Result<Response<InterceptReply>, Status> {
+        Ok(Response::new(InterceptReply::default()))
     }
 }
 

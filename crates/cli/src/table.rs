@@ -106,7 +106,7 @@ impl Row for PodStatus {
             ("SENT", bytes(self.lane.bytes_sent)),
             ("RECEIVED", bytes(self.lane.bytes_received)),
             ("LIMITS", limits.into_iter().flatten().collect::<Vec<_>>().join(",")),
-            ("REASON", self.reason.map(because).unwrap_or_default()),
+            ("REASON", self.reason.map(because).or(self.advice.clone()).unwrap_or_default()),
         ]
     }
 }

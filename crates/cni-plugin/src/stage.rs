@@ -4,7 +4,7 @@ use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 
-use hostlane_model::paths::{Paths, SHIM_FILE};
+use hostlane_model::paths::{LAUNCHER_FILE, Paths, SHIM_FILE};
 use hostlane_model::sandbox::SandboxId;
 
 use crate::error::{Code, OrFail, Result};
@@ -20,7 +20,8 @@ pub fn create(paths: &Paths, id: SandboxId) -> Result<()> {
         // On the node, only root may reach the pods' sockets.
         fs::set_permissions(paths.staging(), Permissions::from_mode(0o700))?;
         fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
-        unless_missing(fs::hard_link(paths.programs().join(SHIM_FILE), folder.join(SHIM_FILE)))
+        let link = |name| unless_missing(fs::hard_link(paths.programs().join(name), folder.join(name)));
+        [SHIM_FILE, LAUNCHER_FILE].into_iter().try_for_each(link)
     };
     create().or_fail(Code::Io, format_args!("cannot stage {}", folder.display()))
 }

@@ -10,12 +10,13 @@ use crate::quantity;
 
 const PREFIX: &str = "hostlane.io/";
 const MODE: &str = "hostlane.io/mode";
+const INTERCEPT: &str = "hostlane.io/intercept";
 const EGRESS_BANDWIDTH: &str = "kubernetes.io/egress-bandwidth";
 const INGRESS_BANDWIDTH: &str = "kubernetes.io/ingress-bandwidth";
 const CONNECTION_BANDWIDTH: &str = "hostlane.io/connection-bandwidth";
 const DSCP: &str = "hostlane.io/dscp";
 const MAX_CONNECTIONS: &str = "hostlane.io/max-connections";
-const OWN_KEYS: [&str; 4] = [MODE, CONNECTION_BANDWIDTH, DSCP, MAX_CONNECTIONS];
+const OWN_KEYS: [&str; 5] = [MODE, INTERCEPT, CONNECTION_BANDWIDTH, DSCP, MAX_CONNECTIONS];
 
 /// Lower effort, CS1 and the default: none goes ahead of unmarked traffic.
 const MODEST_DSCP: [u8; 3] = [1, 8, 0];
@@ -29,6 +30,12 @@ pub enum Mode {
     Overlay,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Intercept {
+    Preload,
+    Seccomp,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Value<T> {
     #[default]
@@ -40,6 +47,7 @@ enum Value<T> {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Annotations {
     mode: Value<Mode>,
+    intercept: Value<Intercept>,
     egress_bandwidth: Value<u64>,
     ingress_bandwidth: Value<u64>,
     connection_bandwidth: Value<u64>,
@@ -56,6 +64,7 @@ impl Annotations {
         let mut reader = Reader { all, complaints: Vec::new() };
         let mut annotations = Self {
             mode: reader.read(MODE, OVERLAY, mode),
+            intercept: reader.read(INTERCEPT, "Go and static programs stay on the overlay", intercept),
             egress_bandwidth: reader.read(EGRESS_BANDWIDTH, KEPT, bandwidth),
             ingress_bandwidth: reader.read(INGRESS_BANDWIDTH, KEPT, bandwidth),
             connection_bandwidth: reader.read(CONNECTION_BANDWIDTH, KEPT, bandwidth),
@@ -95,6 +104,10 @@ impl Annotations {
             max_connections: self.max_connections.good().or(namespace.max_connections.good()),
         };
         (limits, held_back)
+    }
+
+    pub fn asks_for_seccomp(&self, namespace: &Self) -> bool {
+        self.intercept.or(namespace.intercept) == Value::Good(Intercept::Seccomp)
     }
 }
 
@@ -137,6 +150,10 @@ fn quote(text: &str) -> String {
 
 fn mode(text: &str) -> Parsed<Mode> {
     Mode::from_str(text, true).map_err(|_| "the valid values are lane and overlay")
+}
+
+fn intercept(text: &str) -> Parsed<Intercept> {
+    Intercept::from_str(text, true).map_err(|_| "the valid values are preload and seccomp")
 }
 
 /// The bounds are those of the kubelet. Case matters here: `m` is a thousandth.

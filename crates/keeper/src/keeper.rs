@@ -2,23 +2,32 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
-use std::sync::{Arc, mpsc};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak, mpsc};
 
 use anyhow::Context;
-use hostlane_kernel::control::{self, Answer, Channel, Command, CompanionSpec, Finding};
+use hostlane_kernel::control::{self, Answer, Channel, Command, CompanionSpec, FilterName, Finding, PodSpec};
 use hostlane_kernel::guard::Guard;
 use hostlane_kernel::guard::records::Seat;
 use hostlane_kernel::passing;
+use hostlane_kernel::seccomp::Filter;
+use nix::sys::eventfd::{EfdFlags, EventFd};
 use rustix::net::{SocketFlags, SocketType, accept_with};
 
 use crate::pod::{Order, PodThread};
+use crate::spares::Mint;
+use crate::supervisor::{Lane, PodLane, Supervisor};
 
 pub struct Keeper {
     guard: Arc<Guard>,
     build: String,
+    run_dir: PathBuf,
     pods: HashMap<u64, PodThread>,
     companions: HashMap<Seat, Held>,
+    lanes: HashMap<u64, PodLane>,
+    /// Each is held by its supervisor, for as long as a process is under it.
+    filters: HashMap<FilterName, Weak<Filter>>,
+    retired: Arc<EventFd>,
     findings: (mpsc::Sender<Finding>, mpsc::Receiver<Finding>),
 }
 
@@ -30,19 +39,23 @@ struct Held {
 type Reply = (Answer, Option<Arc<OwnedFd>>);
 
 impl Keeper {
-    pub fn new(guard: Guard) -> anyhow::Result<Self> {
+    pub fn new(guard: Guard, run_dir: &Path) -> anyhow::Result<Self> {
         Ok(Self {
             guard: Arc::new(guard),
             build: control::build_of(Path::new("/proc/self/exe"))?,
+            run_dir: run_dir.into(),
             pods: HashMap::new(),
+            lanes: HashMap::new(),
+            filters: HashMap::new(),
+            retired: Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?),
             companions: HashMap::new(),
             findings: mpsc::channel(),
         })
     }
 
     /// Serves one router after another, until one of them has no more use for this keeper.
-    pub fn run(mut self, run_dir: &Path) -> anyhow::Result<()> {
-        let listener = passing::listen(&run_dir.join(control::SOCKET), SocketType::SEQPACKET, 0o600)?;
+    pub fn run(mut self) -> anyhow::Result<()> {
+        let listener = passing::listen(&self.run_dir.join(control::SOCKET), SocketType::SEQPACKET, 0o600)?;
         rustix::io::ioctl_fionbio(&listener, false)?;
         loop {
             let router = Channel(accept_with(&listener, SocketFlags::CLOEXEC)?.into());
@@ -68,8 +81,15 @@ impl Keeper {
         match command {
             Command::Hello => {
                 let sandboxes = self.pods.keys().copied().collect();
-                return Ok((Answer::Hello { build: self.build.clone(), sandboxes }, None));
+                let filters = self.filters.keys().copied().collect();
+                return Ok((Answer::Hello { build: self.build.clone(), sandboxes, filters }, None));
             }
+            Command::SendFilter(name) => {
+                let filter =
+                    self.filters.get(&name).and_then(Weak::upgrade).context("the filter has ended")?;
+                return Ok((Answer::Done, Some(Arc::new(filter.as_fd().try_clone_to_owned()?))));
+            }
+            Command::Supervise(name) => self.supervise(name, descriptor.context("no filter came along")?)?,
             Command::Findings => {
                 return Ok((Answer::Findings(self.findings.1.try_iter().take(256).collect()), None));
             }
@@ -79,15 +99,10 @@ impl Keeper {
             Command::Spare { sandbox, ipv6 } => {
                 return Ok((Answer::Done, Some(Arc::new(self.guard.spare(sandbox, ipv6)?))));
             }
-            Command::Serve(spec) => {
-                if self.pods.get(&spec.sandbox).is_none_or(PodThread::has_ended) {
-                    self.companions.retain(|_, held| held.sandbox != spec.sandbox);
-                    let thread = PodThread::start(&spec, self.guard.clone(), self.findings.0.clone())?;
-                    self.pods.insert(spec.sandbox, thread);
-                }
-            }
+            Command::Serve(spec) => self.serve(&spec)?,
             Command::Dismiss { sandbox } => {
                 self.companions.retain(|_, held| held.sandbox != sandbox);
+                self.lanes.remove(&sandbox);
                 if let Some(pod) = self.pods.remove(&sandbox) {
                     pod.order(Order::Stop);
                 }
@@ -101,6 +116,28 @@ impl Keeper {
             Command::Retire => {}
         }
         Ok((Answer::Done, None))
+    }
+
+    fn serve(&mut self, spec: &PodSpec) -> anyhow::Result<()> {
+        if self.pods.get(&spec.sandbox).is_none_or(PodThread::has_ended) {
+            self.companions.retain(|_, held| held.sandbox != spec.sandbox);
+            let open = || Lane::new(spec.clone(), Arc::new(Mint::new(spec, self.guard.clone())));
+            let mint = self.lanes.entry(spec.sandbox).or_default().get_or_init(open).mint.clone();
+            self.pods.insert(spec.sandbox, PodThread::start(spec, mint, self.findings.0.clone())?);
+        }
+        Ok(())
+    }
+
+    fn supervise(&mut self, name: FilterName, descriptor: OwnedFd) -> anyhow::Result<()> {
+        self.filters.retain(|_, filter| filter.strong_count() > 0);
+        if !self.filters.contains_key(&name) {
+            let filter = Arc::new(Filter::adopt(descriptor)?);
+            let journal = self.run_dir.join(format!("filter-{:016x}.v1", name.id));
+            let lane = self.lanes.entry(name.sandbox).or_default().clone();
+            Supervisor::start(filter.clone(), &journal, lane, self.retired.clone())?;
+            self.filters.insert(name, Arc::downgrade(&filter));
+        }
+        Ok(())
     }
 
     fn open_companion(
@@ -119,7 +156,7 @@ impl Keeper {
             Some(socket) => socket,
             None => {
                 let socket = self.guard.companion(spec).context("opening a companion")?;
-                pod.iter().for_each(|pod| pod.tuning.apply(&socket));
+                pod.iter().for_each(|pod| pod.mint.tuning.apply(&socket));
                 socket
             }
         });
@@ -132,6 +169,7 @@ impl Keeper {
     }
 
     fn retire(self) {
+        let _ = self.retired.write(1);
         drop(self.companions);
         self.pods.values().for_each(|pod| pod.order(Order::Drain));
         self.pods.into_values().for_each(PodThread::join);

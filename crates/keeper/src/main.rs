@@ -2,7 +2,7 @@
 //!
 //! The router starts it. It then leaves the router's container for a cgroup of its own, where the guard
 //! is attached. The main thread obeys the router and touches nothing that a pod could make it wait on;
-//! each pod gets a thread, so that a pod can stall only itself.
+//! each pod and each seccomp filter gets a thread, so that a pod can stall only itself.
 
 mod companion;
 mod doorbell;
@@ -11,6 +11,7 @@ mod pod;
 mod poller;
 mod relay;
 mod spares;
+mod supervisor;
 mod tuning;
 
 use std::path::PathBuf;
@@ -33,7 +34,7 @@ fn main() -> anyhow::Result<()> {
     };
     settle_on_node().context("leaving the router's container")?;
     let guard = Guard::open(pins).context("opening the guard")?;
-    keeper::Keeper::new(guard)?.run(run_dir)
+    keeper::Keeper::new(guard, run_dir)?.run()
 }
 
 fn settle_on_node() -> anyhow::Result<()> {

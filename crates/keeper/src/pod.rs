@@ -22,8 +22,7 @@ use crate::companion::Companion;
 use crate::doorbell::{Caller, Doorbell, Doorbells};
 use crate::poller::{Poller, Source};
 use crate::relay::{Progress, Relay};
-use crate::spares::Spares;
-use crate::tuning::Tuning;
+use crate::spares::{Mint, Spares};
 
 const TICK: Duration = Duration::from_millis(5);
 /// Connections to the keeper socket that have yet to send their request, and how long they may take.
@@ -32,7 +31,7 @@ const SILENCE: Duration = Duration::from_secs(1);
 /// After this many requests that came to nothing, the thread rests, which caps them at 10,000 a second.
 const FRUITLESS_BURST: u32 = 100;
 const REST: Duration = Duration::from_millis(10);
-const STACK: usize = 256 * 1024;
+pub const STACK: usize = 256 * 1024;
 
 pub enum Order {
     Watch(Seat, Arc<OwnedFd>),
@@ -43,15 +42,14 @@ pub enum Order {
 }
 
 pub struct PodThread {
-    pub tuning: Arc<Tuning>,
+    pub mint: Arc<Mint>,
     orders: mpsc::Sender<Order>,
     alarm: Arc<EventFd>,
     thread: JoinHandle<()>,
 }
 
 impl PodThread {
-    pub fn start(spec: &PodSpec, guard: Arc<Guard>, findings: mpsc::Sender<Finding>) -> io::Result<Self> {
-        let tuning = Arc::new(Tuning::of(spec.netns.clone()));
+    pub fn start(spec: &PodSpec, mint: Arc<Mint>, findings: mpsc::Sender<Finding>) -> io::Result<Self> {
         let alarm = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
         let (orders, received) = mpsc::channel();
         let socket = passing::listen(&spec.directory.join(KEEPER_SOCKET), SocketType::SEQPACKET, 0o666)?;
@@ -59,9 +57,9 @@ impl PodThread {
         poller.watch(&*alarm, Source::Orders)?;
         poller.watch(&socket, Source::Socket)?;
         let pod = Pod {
-            spares: Spares::new(spec.sandbox, spec.max_sockets, guard.clone(), tuning.clone()),
+            spares: Spares::new(mint.clone()),
             doorbells: Doorbells::new(&spec.netns)?,
-            guard,
+            guard: mint.guard.clone(),
             poller,
             findings,
             socket: Some(socket),
@@ -74,7 +72,7 @@ impl PodThread {
         };
         let heard = alarm.clone();
         let thread = thread::Builder::new().stack_size(STACK).spawn(move || pod.run(&heard, &received))?;
-        Ok(Self { tuning, orders, alarm, thread })
+        Ok(Self { mint, orders, alarm, thread })
     }
 
     pub fn order(&self, order: Order) {

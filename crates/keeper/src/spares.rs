@@ -1,10 +1,13 @@
 //! A pod's spare host sockets. They wait as messages, so that each goes to exactly one process.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
+use hostlane_kernel::control::PodSpec;
 use hostlane_kernel::guard::Guard;
 use hostlane_kernel::passing;
 use hostlane_wire::keeper::{LOW_WATER, QUEUE_LENGTH, spare};
@@ -13,13 +16,18 @@ use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, recv, socke
 use crate::poller::{Poller, Source};
 use crate::tuning::Tuning;
 
-pub struct Spares {
+/// Makes one pod's spares, within its limit.
+pub struct Mint {
+    pub guard: Arc<Guard>,
+    pub tuning: Tuning,
     sandbox: u64,
     max_sockets: u64,
-    guard: Arc<Guard>,
-    tuning: Arc<Tuning>,
     /// Less what the guard has seen released, this is how many the pod holds.
-    issued: u64,
+    issued: AtomicU64,
+}
+
+pub struct Spares {
+    mint: Arc<Mint>,
     /// `AF_INET`, then `AF_INET6`.
     queues: [Option<Queue>; 2],
 }
@@ -29,10 +37,33 @@ struct Queue {
     pod_end: UnixStream,
 }
 
+impl Mint {
+    pub fn new(spec: &PodSpec, guard: Arc<Guard>) -> Self {
+        let (sandbox, max_sockets) = (spec.sandbox, spec.max_sockets.into());
+        Self { guard, tuning: Tuning::of(spec.netns.clone()), sandbox, max_sockets, issued: 0.into() }
+    }
+
+    pub fn spare(&self, ipv6: bool) -> Option<OwnedFd> {
+        (self.allowance() > 0).then(|| self.make(ipv6))?
+    }
+
+    fn allowance(&self) -> u64 {
+        let released = self.guard.usages.get(&self.sandbox).map_or(0, |usage| usage.released);
+        let held = self.issued.fetch_max(released, Relaxed).saturating_sub(released);
+        self.guard.pods.get(&self.sandbox).map_or(0, |_| self.max_sockets.saturating_sub(held))
+    }
+
+    fn make(&self, ipv6: bool) -> Option<OwnedFd> {
+        let socket = self.guard.spare(self.sandbox, ipv6).ok()?;
+        self.issued.fetch_add(1, Relaxed);
+        self.tuning.apply(&socket);
+        Some(socket)
+    }
+}
+
 impl Spares {
-    pub fn new(sandbox: u64, max_sockets: u32, guard: Arc<Guard>, tuning: Arc<Tuning>) -> Self {
-        let issued = guard.usages.get(&sandbox).map_or(0, |usage| usage.released);
-        Self { sandbox, max_sockets: max_sockets.into(), guard, tuning, issued, queues: [None, None] }
+    pub fn new(mint: Arc<Mint>) -> Self {
+        Self { mint, queues: [None, None] }
     }
 
     /// The end that the pod's processes take spares from.
@@ -67,17 +98,11 @@ impl Spares {
     pub fn fill(&mut self, ipv6: bool) -> io::Result<bool> {
         let Some(queue) = &self.queues[usize::from(ipv6)] else { return Ok(false) };
         let waiting = rustix::io::ioctl_fionread(&queue.pod_end)?;
-        let released = self.guard.usages.get(&self.sandbox).map_or(0, |usage| usage.released);
-        self.issued = self.issued.max(released);
-        let max_sockets = self.guard.pods.get(&self.sandbox).map_or(0, |_| self.max_sockets);
-        let allowance = max_sockets.saturating_sub(self.issued - released);
-        let count = u64::from(QUEUE_LENGTH).saturating_sub(waiting).min(allowance);
+        let count = u64::from(QUEUE_LENGTH).saturating_sub(waiting).min(self.mint.allowance());
 
         let mut added = 0;
         while added < count {
-            let Ok(socket) = self.guard.spare(self.sandbox, ipv6) else { break };
-            self.issued += 1;
-            self.tuning.apply(&socket);
+            let Some(socket) = self.mint.make(ipv6) else { break };
             let asks_for_more = added == count.saturating_sub(u64::from(LOW_WATER) + 1);
             let kind = if asks_for_more { spare::REFILL } else { spare::PLAIN };
             passing::send(&queue.keeper_end, &[kind], Some(socket.as_fd()))?;

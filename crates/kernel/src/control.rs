@@ -1,6 +1,6 @@
 //! What the router asks of the keeper: JSON messages on a SEQPACKET socket, each answered in turn.
 //!
-//! A router replaces a keeper of another build, so only `Hello` and `Retire` must stay as they are.
+//! A router replaces a keeper of another build, so only `Hello`, `SendFilter` and `Retire` must stay as they are.
 
 use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -17,7 +17,7 @@ use crate::passing;
 
 /// In the node's run directory.
 pub const SOCKET: &str = "keeper.sock";
-const MAX_MESSAGE: usize = 64 * 1024;
+const MAX_MESSAGE: usize = 128 * 1024;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Command {
@@ -39,8 +39,17 @@ pub enum Command {
         sandbox: u64,
         ipv6: bool,
     },
+    /// Answer the calls that the seccomp filter, which is sent along, traps.
+    Supervise(FilterName),
+    SendFilter(FilterName),
     /// What the pods' threads have noticed since the last time.
     Findings,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct FilterName {
+    pub sandbox: u64,
+    pub id: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -63,7 +72,7 @@ pub struct CompanionSpec {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Answer {
-    Hello { build: String, sandboxes: Vec<u64> },
+    Hello { build: String, sandboxes: Vec<u64>, filters: Vec<FilterName> },
     Done,
     Findings(Vec<Finding>),
     Failed(String),

@@ -1,12 +1,13 @@
 //! Socket calls that rustix does not wrap.
 
 use std::io;
-use std::mem::size_of;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
+use hostlane_wire::options::Socket;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 const SO_NETNS_COOKIE: i32 = 71;
+const STATE_CLOSE: u8 = 7;
 const STATE_LISTEN: u8 = 10;
 
 /// The leading fields of the kernel's `tcp_info`, which only ever grows.
@@ -36,6 +37,10 @@ impl TcpInfo {
         Self::read_from_prefix(bytes).map(|(info, _)| info).unwrap_or_default()
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.state == STATE_CLOSE
+    }
+
     pub fn is_listening(&self) -> bool {
         self.state == STATE_LISTEN
     }
@@ -48,11 +53,7 @@ pub fn netns_cookie(socket: impl AsFd) -> io::Result<u64> {
 
 pub fn option<T: FromBytes + IntoBytes>(socket: impl AsFd, level: i32, name: i32) -> io::Result<T> {
     let mut value = <T as FromZeros>::new_zeroed();
-    let mut length = size_of::<T>() as libc::socklen_t;
-    let buffer = value.as_mut_bytes().as_mut_ptr().cast();
-    // SAFETY: the kernel writes at most `length` bytes, and any bytes are a valid `T`.
-    let result = unsafe { libc::getsockopt(socket.as_fd().as_raw_fd(), level, name, buffer, &mut length) };
-    if result == 0 { Ok(value) } else { Err(io::Error::last_os_error()) }
+    read_option(socket.as_fd(), level, name, value.as_mut_bytes()).map(|_| value)
 }
 
 pub fn set_option<T: IntoBytes + Immutable>(
@@ -61,8 +62,39 @@ pub fn set_option<T: IntoBytes + Immutable>(
     name: i32,
     value: T,
 ) -> io::Result<()> {
-    let (buffer, length) = (value.as_bytes().as_ptr().cast(), size_of::<T>() as libc::socklen_t);
+    write_option(socket.as_fd(), level, name, value.as_bytes())
+}
+
+/// Whether the socket raises signals, by `O_ASYNC` or for urgent data.
+pub fn has_owner(socket: impl AsFd) -> bool {
+    // SAFETY: the command takes no argument.
+    unsafe { libc::fcntl(socket.as_fd().as_raw_fd(), libc::F_GETOWN) != 0 }
+}
+
+/// A socket as [`hostlane_wire::options`] takes it.
+#[derive(Clone, Copy)]
+pub struct Borrowed<'a>(pub BorrowedFd<'a>);
+
+impl Socket for Borrowed<'_> {
+    fn option(self, level: i32, name: i32, value: &mut [u8]) -> Option<usize> {
+        read_option(self.0, level, name, value).ok()
+    }
+
+    fn set_option(self, level: i32, name: i32, value: &[u8]) -> Option<()> {
+        write_option(self.0, level, name, value).ok()
+    }
+}
+
+fn read_option(socket: BorrowedFd<'_>, level: i32, name: i32, value: &mut [u8]) -> io::Result<usize> {
+    let (buffer, mut length) = (value.as_mut_ptr().cast(), value.len() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `length` bytes.
+    let result = unsafe { libc::getsockopt(socket.as_raw_fd(), level, name, buffer, &mut length) };
+    if result == 0 { Ok(length as usize) } else { Err(io::Error::last_os_error()) }
+}
+
+fn write_option(socket: BorrowedFd<'_>, level: i32, name: i32, value: &[u8]) -> io::Result<()> {
+    let (buffer, length) = (value.as_ptr().cast(), value.len() as libc::socklen_t);
     // SAFETY: the kernel reads at most `length` bytes.
-    let result = unsafe { libc::setsockopt(socket.as_fd().as_raw_fd(), level, name, buffer, length) };
+    let result = unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, buffer, length) };
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }

@@ -10,6 +10,7 @@ pub const STATE_DIR: &str = "/var/lib/hostlane";
 pub const RUN_DIR: &str = "/run/hostlane";
 
 pub const SHIM_FILE: &str = "libhostlane.so";
+pub const LAUNCHER_FILE: &str = "hostlane-launch";
 
 #[derive(Clone, Debug)]
 pub struct Paths {
@@ -33,7 +34,7 @@ impl Paths {
         self.records().join(format!("{id}.json"))
     }
 
-    /// The current shim and keeper, which the router installs.
+    /// The current shim, launcher and keeper, which the router installs.
     pub fn programs(&self) -> PathBuf {
         self.state.join("bin")
     }

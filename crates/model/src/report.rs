@@ -99,6 +99,9 @@ pub struct PodStatus {
     pub reason: Option<Reason>,
     /// Whether each container has the shim, by name.
     pub containers: BTreeMap<String, bool>,
+    /// What would move the pod's Go or static programs to the lane, if they are not on it.
+    #[serde(default)]
+    pub advice: Option<String>,
     /// The listeners that the lane reaches.
     pub listeners: Vec<SocketAddr>,
     pub policies: Vec<String>,

@@ -33,6 +33,8 @@ pub struct LocalPod {
     pub policies: Vec<PolicyName>,
     pub ports: NamedPorts,
     pub limits: Limits,
+    /// Whether its containers start through the launcher.
+    pub seccomp: bool,
     /// Why the pod's annotations or spec keep it on the overlay.
     pub held_back: Option<Reason>,
 }

@@ -5,8 +5,8 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use hostlane_wire::DOORBELL_MARK;
 use hostlane_wire::keeper::Request;
+use hostlane_wire::options::Socket;
 
-use crate::address::Endpoint;
 use crate::listener::Listener;
 use crate::next::{Call, Outcome};
 use crate::node::{self, Answer};
@@ -58,9 +58,7 @@ fn accept_in_pod(call: &Call, listener: &Listener) -> sys::Result<c_int> {
 
 /// Swaps a doorbell for the lane connection that it announces.
 fn claim(doorbell: Fd, flags: c_int, listener: &Listener) -> Option<()> {
-    let (client, own) = (Endpoint::peer(doorbell)?, Endpoint::local(doorbell)?);
-    let request =
-        Request::Claim { client: client.address.octets(), client_port: client.port, port: own.port };
+    let request = Request::claim(doorbell.peer_name()?, doorbell.local_name()?);
     let Answer::Yes(Some(connection)) = node::ask_keeper(request)? else { return None };
     let _ = connection.set_status_flags(flags & libc::SOCK_NONBLOCK);
     let _ = listener.options().inherited().copy(doorbell, *connection);

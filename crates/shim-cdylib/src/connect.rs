@@ -1,19 +1,17 @@
 //! `connect`: put a host socket in the place of the program's, if the guard lets it through.
 
-use core::ffi::c_int;
 use core::{ptr, slice};
 
+use hostlane_wire::address::Endpoint;
 use hostlane_wire::hints::Hint;
-use hostlane_wire::refusal::Refusal;
+use hostlane_wire::options::{Options, Socket as _};
+use hostlane_wire::refusal::{Refusal, steered};
 
-use crate::address::Endpoint;
-use crate::board::Board;
 use crate::next::{Call, Outcome};
-use crate::options::Options;
 use crate::socket::{self, History, Socket};
 use crate::sys::{Errno, Fd, Owned};
-use crate::time::Backoff;
-use crate::{node, spares};
+use crate::time::{self, Backoff};
+use crate::{board, node, spares};
 
 /// Set when grants have lapsed and the router is away, so that each connect does not waste a spare.
 static GRANTS_LAPSED: Backoff = Backoff::new();
@@ -22,7 +20,7 @@ enum Path {
     /// The descriptor is now a host socket, and its handshake has begun.
     Lane { blocking: bool },
     /// To the Service backend that this TTL selects, on the overlay.
-    Steered { ttl: u8, ipv4: bool },
+    Steered { destination: Endpoint, ttl: u8 },
 }
 
 pub fn connect(call: &Call) -> Outcome {
@@ -31,7 +29,9 @@ pub fn connect(call: &Call) -> Outcome {
         None => Outcome::Pass,
         Some(Path::Lane { blocking: false }) => Outcome::Failed(Errno(libc::EINPROGRESS)),
         Some(Path::Lane { blocking: true }) => await_handshake(call, socket),
-        Some(Path::Steered { ttl, ipv4 }) => steer(call, ttl, ipv4),
+        Some(Path::Steered { destination, ttl }) => {
+            steered(call.fd(0), destination, ttl, || call.run()).into()
+        }
     }
 }
 
@@ -47,8 +47,8 @@ fn address(call: &Call) -> Option<&[u8]> {
 fn choose_path(call: &Call, socket: &Socket) -> Option<Path> {
     let (fd, address) = (call.fd(0), address(call)?);
     let destination = Endpoint::parse(address).filter(|destination| destination.ipv6 == socket.is_ipv6())?;
-    let board = Board::open().filter(|board| board.covers(destination))?;
-    let hint = board.hint(destination);
+    let board = board::open().filter(|board| board.covers(destination))?;
+    let hint = board.hint(destination, || time::now() / 1000);
     if matches!(hint, Some(Hint::Overlay { .. })) || GRANTS_LAPSED.is_active() {
         return None;
     }
@@ -63,7 +63,7 @@ fn choose_path(call: &Call, socket: &Socket) -> Option<Path> {
     }
 
     let spare = spares::take(destination.ipv6)?;
-    history.options.copy(fd, *spare).ok()?;
+    history.options.copy(fd, *spare)?;
     spare.set_status_flags(flags | libc::O_NONBLOCK).ok()?;
     let mut result = spare.connect(address);
     if hint.is_some() && refusal(result) == Some(Refusal::NoGrant) {
@@ -74,7 +74,7 @@ fn choose_path(call: &Call, socket: &Socket) -> Option<Path> {
         }
     }
     if let Some(Refusal::Steer { ttl }) = refusal(result) {
-        return Some(Path::Steered { ttl, ipv4: destination.travels_as_ipv4() });
+        return Some(Path::Steered { destination, ttl });
     }
     if !matches!(result, Ok(()) | Err(Errno(libc::EINPROGRESS))) {
         return None;
@@ -94,14 +94,8 @@ fn refusal<T>(result: Result<T, Errno>) -> Option<Refusal> {
 
 /// Whether a host socket can be made to look as this one does.
 fn can_be_repeated(fd: Fd, History { options, watch }: History, destination: Endpoint) -> bool {
-    // The guard only pretends to set this option, so it would not refuse a mapped address.
-    let excludes_ipv4 = || {
-        options.contains(libc::IPPROTO_IPV6, libc::IPV6_V6ONLY)
-            && fd.int_option(libc::IPPROTO_IPV6, libc::IPV6_V6ONLY) != Some(0)
-    };
-    options.suit_a_client()
-        && !(destination.travels_as_ipv4() && excludes_ipv4())
-        && Endpoint::local(fd).is_some_and(Endpoint::is_unbound)
+    options.suit_a_client(fd, destination)
+        && fd.local_name().is_some_and(Endpoint::is_unbound)
         && fd.fcntl(libc::F_GETOWN, 0) == Ok(0)
         // Repeating the registration shows that the number still means that epoll instance.
         && watch.is_none_or(|watch| !watch.is_one_shot() && watch.apply(libc::EPOLL_CTL_MOD, fd).is_ok())
@@ -127,18 +121,6 @@ fn await_handshake(call: &Call, socket: &Socket) -> Outcome {
         }
         result => result.into(),
     }
-}
-
-fn steer(call: &Call, ttl: u8, ipv4: bool) -> Outcome {
-    const DEFAULT: c_int = -1;
-    let (level, name) =
-        if ipv4 { (libc::IPPROTO_IP, libc::IP_TTL) } else { (libc::IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS) };
-    let set = |ttl: c_int| call.fd(0).set_option(level, name, &ttl.to_ne_bytes());
-    // Without it, kube-proxy picks the backend.
-    let _ = set(ttl.into());
-    let result = call.run();
-    let _ = set(DEFAULT);
-    result.into()
 }
 
 /// Linux lets a socket dial again after a failure. If it is a host socket by now, the guard may refuse.

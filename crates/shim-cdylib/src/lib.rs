@@ -9,7 +9,6 @@
 #![allow(unsafe_code)]
 
 mod accept;
-mod address;
 mod board;
 mod companion;
 mod connect;
@@ -19,7 +18,6 @@ mod imports;
 mod listener;
 mod next;
 mod node;
-mod options;
 mod process;
 #[cfg(panic = "abort")]
 mod runtime;

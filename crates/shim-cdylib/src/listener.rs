@@ -4,10 +4,11 @@ use core::ffi::c_uint;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 
+use hostlane_wire::options::{Options, Socket};
+
 use crate::companion::Companion;
 use crate::next::{Call, Outcome};
 use crate::node::{self, Listened};
-use crate::options::Options;
 use crate::sys::Fd;
 use crate::table::{Slot, Table};
 use crate::time::Backoff;

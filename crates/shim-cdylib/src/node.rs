@@ -3,12 +3,12 @@
 
 use core::ffi::{CStr, c_int};
 
+use hostlane_wire::address::Endpoint;
 use hostlane_wire::grpc::{self, Progress};
 use hostlane_wire::keeper;
 use hostlane_wire::pod::{DialReply, DialRequest, ListenReply, ListenRequest};
 use prost::Message;
 
-use crate::address::Endpoint;
 use crate::sys::{Fd, Owned};
 use crate::time::{Backoff, Deadline};
 
@@ -54,13 +54,7 @@ pub fn dial(destination: Endpoint) -> Option<bool> {
     if DIAL_FAILED.is_active() {
         return None;
     }
-    let address = destination.address.to_bits();
-    let request = DialRequest {
-        address_high: (address >> 64) as u64,
-        address_low: address as u64,
-        port: destination.port.into(),
-    };
-    let reply = call_router::<DialReply>(grpc::DIAL, &request, None);
+    let reply = call_router::<DialReply>(grpc::DIAL, &DialRequest::from(destination), None);
     if reply.is_none() {
         DIAL_FAILED.start();
     }

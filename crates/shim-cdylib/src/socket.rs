@@ -4,8 +4,9 @@ use core::ffi::c_int;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
+use hostlane_wire::options::Options;
+
 use crate::next::{Call, Outcome};
-use crate::options::Options;
 use crate::sys::{self, Fd};
 use crate::table::{Slot, Table};
 use crate::watch::{Change, Watch, WatchSlot};

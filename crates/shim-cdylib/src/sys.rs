@@ -5,6 +5,9 @@ use core::ffi::{CStr, c_int, c_long};
 use core::ops::Deref;
 use core::{mem, ptr};
 
+use hostlane_wire::address::Endpoint;
+use hostlane_wire::options::Socket;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Errno(pub c_int);
 
@@ -95,24 +98,6 @@ impl Fd {
         unsafe { call(libc::SYS_dup3, [other.word(), self.word(), flags as usize]) }.map(drop)
     }
 
-    /// Returns the length of the value.
-    pub fn option(self, level: c_int, name: c_int, value: &mut [u8]) -> Result<usize> {
-        let mut length = value.len() as libc::socklen_t;
-        let arguments = [self.word(), level as usize, name as usize, output(value), output(&mut length)];
-        // SAFETY: the kernel writes at most `length` bytes.
-        unsafe { call(libc::SYS_getsockopt, arguments) }.map(|_| length as usize)
-    }
-
-    pub fn set_option(self, level: c_int, name: c_int, value: &[u8]) -> Result<()> {
-        let arguments = [self.word(), level as usize, name as usize, input(value), value.len()];
-        // SAFETY: the kernel reads at most the slice.
-        unsafe { call(libc::SYS_setsockopt, arguments) }.map(drop)
-    }
-
-    pub fn int_option(self, level: c_int, name: c_int) -> Option<c_int> {
-        self.fixed_option(level, name).map(c_int::from_ne_bytes)
-    }
-
     /// Names a socket until the next boot. Never zero.
     pub fn cookie(self) -> Option<u64> {
         self.fixed_option(libc::SOL_SOCKET, SO_COOKIE).map(u64::from_ne_bytes)
@@ -124,7 +109,23 @@ impl Fd {
 
     fn fixed_option<const N: usize>(self, level: c_int, name: c_int) -> Option<[u8; N]> {
         let mut value = [0; N];
-        self.option(level, name, &mut value).ok().map(|_| value)
+        self.option(level, name, &mut value).map(|_| value)
+    }
+
+    pub fn local_name(self) -> Option<Endpoint> {
+        self.name(libc::SYS_getsockname)
+    }
+
+    pub fn peer_name(self) -> Option<Endpoint> {
+        self.name(libc::SYS_getpeername)
+    }
+
+    fn name(self, number: c_long) -> Option<Endpoint> {
+        let mut bytes = [0; Endpoint::MAX_SIZE];
+        let mut length = bytes.len() as libc::socklen_t;
+        // SAFETY: the kernel writes at most `length` bytes.
+        unsafe { call(number, [self.word(), output(&mut bytes), output(&mut length)]) }.ok()?;
+        Endpoint::parse(&bytes)
     }
 
     pub fn connect(self, address: &[u8]) -> Result<()> {
@@ -152,6 +153,21 @@ impl Fd {
         let length = unsafe { call(libc::SYS_recvmsg, [self.word(), output(&mut message), flags as usize]) }?;
         let attached = rights.kind == libc::SCM_RIGHTS && rights.fd >= 0;
         Ok((length, attached.then(|| Owned::new(rights.fd).ok()).flatten()))
+    }
+}
+
+impl Socket for Fd {
+    fn option(self, level: c_int, name: c_int, value: &mut [u8]) -> Option<usize> {
+        let mut length = value.len() as libc::socklen_t;
+        let arguments = [self.word(), level as usize, name as usize, output(value), output(&mut length)];
+        // SAFETY: the kernel writes at most `length` bytes.
+        unsafe { call(libc::SYS_getsockopt, arguments) }.ok().map(|_| length as usize)
+    }
+
+    fn set_option(self, level: c_int, name: c_int, value: &[u8]) -> Option<()> {
+        let arguments = [self.word(), level as usize, name as usize, input(value), value.len()];
+        // SAFETY: the kernel reads at most the slice.
+        unsafe { call(libc::SYS_setsockopt, arguments) }.ok().map(drop)
     }
 }
 

@@ -7,6 +7,7 @@ use prost::Message;
 
 pub const DIAL: &str = "/hostlane.v1.pod.Pod/Dial";
 pub const LISTEN: &str = "/hostlane.v1.pod.Pod/Listen";
+pub const INTERCEPT: &str = "/hostlane.v1.pod.Pod/Intercept";
 
 /// The longest reply message, with room for fields that a later router adds.
 pub const MAX_MESSAGE: usize = 96;

@@ -3,6 +3,11 @@
 //! It spares a connect that will stay on the overlay both a host socket and a call. A wrong hint costs
 //! only time, since the guard decides.
 
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+use crate::address::Endpoint;
+
 /// The file holds this many native-endian 64-bit words.
 pub const WORDS: usize = 2048;
 pub const SIZE: usize = WORDS * 8;
@@ -55,6 +60,43 @@ impl Slot {
             0 => Hint::Lane,
             until => Hint::Overlay { until },
         })
+    }
+}
+
+/// The board as its readers see it.
+#[derive(Clone, Copy)]
+pub struct Board<'a>(&'a [AtomicU64; WORDS]);
+
+impl<'a> Board<'a> {
+    /// `None` unless the pod may take the lane.
+    pub fn open(words: &'a [AtomicU64; WORDS]) -> Option<Self> {
+        Some(Self(words)).filter(|board| board.word(OPEN_WORD) != 0)
+    }
+
+    pub fn netns_cookie(self) -> u64 {
+        self.word(NETNS_WORD)
+    }
+
+    /// Whether the destination could be a pod or a Service.
+    pub fn covers(self, destination: Endpoint) -> bool {
+        let address = |index| u128::from(self.word(index)) << 64 | u128::from(self.word(index + 1));
+        !destination.address.is_unspecified()
+            && (0..SPANS)
+                .map(|span| SPANS_WORD + 4 * span)
+                .any(|first| (address(first)..=address(first + 2)).contains(&destination.address.to_bits()))
+    }
+
+    /// The router's answer, unless it has expired. `second` reads `CLOCK_MONOTONIC`.
+    pub fn hint(self, destination: Endpoint, second: impl Fn() -> u64) -> Option<Hint> {
+        let slot = Slot::of(destination.address.octets(), destination.port);
+        slot.words.into_iter().filter_map(|index| slot.decode(self.word(index))).find(|hint| match *hint {
+            Hint::Lane => true,
+            Hint::Overlay { until } => second() < until.into(),
+        })
+    }
+
+    fn word(self, index: usize) -> u64 {
+        self.0.get(index).map_or(0, |word| word.load(Relaxed))
     }
 }
 

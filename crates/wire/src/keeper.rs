@@ -4,6 +4,8 @@
 //! that it asked for. These calls are made once per connection or process, where gRPC would cost more than
 //! the lane saves.
 
+use crate::address::Endpoint;
+
 pub const NO: u8 = 0;
 pub const YES: u8 = 1;
 
@@ -35,6 +37,10 @@ pub enum Request {
 
 impl Request {
     pub const SIZE: usize = 24;
+
+    pub fn claim(client: Endpoint, own: Endpoint) -> Self {
+        Self::Claim { client: client.address.octets(), client_port: client.port, port: own.port }
+    }
 
     pub fn encode(self) -> [u8; Self::SIZE] {
         let mut bytes = [0; Self::SIZE];

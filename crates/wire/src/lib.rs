@@ -1,12 +1,14 @@
-//! What code inside a pod and its node agree on.
+//! What code inside a pod and its node agree on, and the rules that the shim and the keeper both swap by.
 //!
 //! A running pod keeps the shim that it started with, so nothing here may change its meaning.
 
 #![cfg_attr(not(test), no_std)]
 
+pub mod address;
 pub mod grpc;
 pub mod hints;
 pub mod keeper;
+pub mod options;
 pub mod refusal;
 
 pub mod pod {

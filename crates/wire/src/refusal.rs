@@ -1,5 +1,10 @@
 //! How the guard refuses a `connect`: with an errno that no system call returns by itself.
 
+use core::ffi::c_int;
+
+use crate::address::Endpoint;
+use crate::options::Socket;
+
 const NO_GRANT: i32 = 300;
 const STEER_BASE: i32 = 310;
 
@@ -24,4 +29,17 @@ impl Refusal {
             _ => None,
         }
     }
+}
+
+/// Runs `connect` with the TTL that [`Refusal::Steer`] gave. If it cannot be set, kube-proxy picks the backend.
+pub fn steered<T>(socket: impl Socket, destination: Endpoint, ttl: u8, connect: impl FnOnce() -> T) -> T {
+    const DEFAULT: c_int = -1;
+    let (level, name) = match destination.travels_as_ipv4() {
+        true => (libc::IPPROTO_IP, libc::IP_TTL),
+        false => (libc::IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS),
+    };
+    socket.set_option(level, name, &c_int::from(ttl).to_ne_bytes());
+    let result = connect();
+    socket.set_option(level, name, &DEFAULT.to_ne_bytes());
+    result
 }

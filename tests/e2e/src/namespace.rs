@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::ops::Deref;
+use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{PoisonError, RwLock};
 use std::time::{Duration, Instant};
@@ -10,6 +11,7 @@ use serde_json::{Value, json};
 
 use crate::api::{self, items, text};
 use crate::cluster::Component;
+use crate::command::Output;
 use crate::pod::{Pod, PodSpec, pod};
 use crate::wait::{check, eventually};
 
@@ -144,6 +146,20 @@ impl Namespace {
         let created = self.apply(pod("waiting").on(node).spec(volume).container(mount).0);
         let uid = text(&created["metadata"]["uid"]);
         format!("IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME=waiting;K8S_POD_UID={uid}", self.name)
+    }
+
+    /// The CLI as kubectl finds it, from the build that these tests belong to.
+    pub fn hostlane_command(&self, arguments: &str) -> Command {
+        let tests = std::env::current_exe().expect("a path");
+        let programs = tests.ancestors().nth(2).expect("the tests are in the target folder");
+        let path = format!("{}:{}", programs.display(), std::env::var("PATH").unwrap_or_default());
+        let mut command = Command::new("kubectl");
+        command.env("PATH", path).arg("hostlane").args(["-n", &self.name]).args(arguments.split(' '));
+        command
+    }
+
+    pub fn hostlane(&self, arguments: &str) -> Output {
+        Output::of(&mut self.hostlane_command(arguments))
     }
 
     /// Creates or replaces a NetworkPolicy.

@@ -16,6 +16,8 @@ use crate::wait::{PATIENCE, check, eventually, within};
 
 pub const TOOLBOX: &str = "hostlane.test/toolbox:dev";
 pub const MODE: &str = "hostlane.io/mode";
+pub const INTERCEPT: &str = "hostlane.io/intercept";
+pub const LAUNCHER: &str = "/.hostlane/hostlane-launch";
 
 /// A pod's manifest.
 #[derive(Clone)]
@@ -141,6 +143,11 @@ impl Pod {
             wrapper: wrapper.iter().map(|&word| word.to_owned()).collect(),
             agent: None.into(),
         }
+    }
+
+    /// The same pod with a new agent, whose calls the shim misses, as it does a static program's.
+    pub fn trapped(&self) -> Self {
+        self.under(&["env", "--unset=LD_PRELOAD", LAUNCHER])
     }
 
     pub fn address(&self) -> IpAddr {

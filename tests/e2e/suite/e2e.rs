@@ -18,6 +18,7 @@ mod release;
 mod restarts;
 mod revocation;
 mod scene;
+mod seccomp;
 mod services;
 mod soak;
 mod sockets;

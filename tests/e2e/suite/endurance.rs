@@ -3,6 +3,7 @@
 mod churn;
 mod restarts;
 mod scene;
+mod seccomp;
 mod soak;
 mod sockets;
 

@@ -2,27 +2,14 @@
 
 use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use hostlane_e2e::*;
 
 const MEBIBYTE: u64 = 1 << 20;
 
-/// Runs the plugin as kubectl finds it, from the build that these tests belong to.
-fn command(test: &Test, arguments: &str) -> Command {
-    let programs = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned();
-    let path = format!("{}:{}", programs.display(), std::env::var("PATH").unwrap());
-    let mut command = Command::new("kubectl");
-    command.env("PATH", path).arg("hostlane").args(["-n", &test.name]).args(arguments.split(' '));
-    command
-}
-
-fn cli(test: &Test, arguments: &str) -> Output {
-    Output::of(&mut command(test, arguments))
-}
-
 fn ask(test: &Test, arguments: &str) -> Value {
-    serde_json::from_str(&cli(test, &format!("{arguments} -o json")).success()).unwrap()
+    serde_json::from_str(&test.hostlane(&format!("{arguments} -o json")).success()).unwrap()
 }
 
 #[track_caller]
@@ -61,14 +48,14 @@ fn status_check_pods_and_connections_show_what_is_on_which_path() {
     assert_holds(status, json!({"node": here, "overlayReady": true, "controllerConnected": true}));
     assert!(status["laneFault"].is_null() && status["generation"].is_u64(), "{status}");
     assert_eq!(status["peers"].get(there), Some(&Value::Null), "{status}");
-    assert_line(&cli(&test, "status").success(), &[there, "ready", "connected"]);
-    assert_line(&cli(&test, "check").success(), &[there, "guard", "pass"]);
+    assert_line(&test.hostlane("status").success(), &[there, "ready", "connected"]);
+    assert_line(&test.hostlane("check").success(), &[there, "guard", "pass"]);
 
     let pods = &ask(&test, "pods")["items"];
     assert_holds(&pods[0], json!({"name": "client", "path": "lane", "limits": {"maxConnections": 50}}));
     assert_holds(&pods[1], json!({"name": "server", "node": there, "containers": {"main": true}}));
     assert_holds(&pods[2], json!({"name": "slow", "path": "overlay", "reason": "opted-out"}));
-    assert_line(&cli(&test, "pods -A").success(), &[&test.name, "slow", "hostlane.io/mode is overlay"]);
+    assert_line(&test.hostlane("pods -A").success(), &[&test.name, "slow", "hostlane.io/mode is overlay"]);
 
     let named = |pod: &str| format!("{}/{pod}", test.name);
     let listed = ask(&test, "connections");
@@ -90,7 +77,8 @@ fn status_check_pods_and_connections_show_what_is_on_which_path() {
         );
     }
 
-    let mut watch = command(&test, "connections client --watch").stdout(Stdio::piped()).spawn().unwrap();
+    let mut watch =
+        test.hostlane_command("connections client --watch").stdout(Stdio::piped()).spawn().unwrap();
     let lines = BufReader::new(watch.stdout.take().unwrap()).lines();
     assert_eq!(lines.map(Result::unwrap).filter(|line| line.starts_with("NAMESPACE")).take(2).count(), 2);
     assert!(watch.wait().unwrap().success(), "it ends quietly when its reader does");
@@ -129,7 +117,7 @@ fn explain_foretells_the_verdict_and_the_path() {
     client.await_failure(fast.at(80), "ETIMEDOUT");
     let denied = json!({"verdict": "denied", "policies": [named("closed")]});
     assert_holds(&route("fast:80"), json!({"allowed": false, "egress": open, "ingress": denied}));
-    assert_line(&cli(&test, "explain client fast:80").success(), &["Ingress", "denied", &named("closed")]);
+    assert_line(&test.hostlane("explain client fast:80").success(), &["Ingress", "denied", &named("closed")]);
 
     test.policy("web", json!({"podSelector": {}, "ingress": [{"ports": [{"port": 80}]}]}));
     client.await_path(fast.at(80), Path::Lane);
@@ -145,7 +133,7 @@ fn explain_foretells_the_verdict_and_the_path() {
         ("status no-such-node", "it has no router"),
         ("status --hostlane-namespace default", "no router runs in namespace default"),
     ] {
-        let output = cli(&test, arguments);
+        let output = test.hostlane(arguments);
         assert!(output.status == 1 && output.stderr.contains(cause), "{arguments}: {}", output.stderr);
     }
 }

@@ -119,6 +119,7 @@ fn pod(pod: Pod) -> Result<view::LocalPod, Malformed> {
         policies: pod.policies.into_iter().map(Into::into).collect(),
         ports,
         limits,
+        seccomp: pod.seccomp,
         held_back: pod.held_back.map(Reason::from),
     })
 }

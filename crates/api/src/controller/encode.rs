@@ -127,6 +127,7 @@ impl From<&view::LocalPod> for Pod {
             connection_bandwidth: limits.connection_bandwidth,
             dscp: limits.dscp.map(Into::into),
             max_connections: limits.max_connections,
+            seccomp: pod.seccomp,
         }
     }
 }

@@ -289,6 +289,7 @@ impl Cluster {
             policies,
             ports: pod.ports.clone(),
             limits,
+            seccomp: pod.annotations.asks_for_seccomp(&namespace.annotations),
             // The spec comes first: it can call for revocation, which opting out never does.
             held_back: pod.held_back.or(annotated),
         })

@@ -6,6 +6,7 @@ mod explain;
 mod metrics;
 mod node;
 mod pods;
+mod programs;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -46,7 +47,7 @@ pub async fn answer(router: Arc<Router>, question: &str) -> anyhow::Result<Strin
         Question::Status => to_string(&[node::status(&router)]),
         Question::Check => to_string(&node::checks(&router)),
         Question::Pods(filter) => {
-            let pods = spawn_blocking(move || pods::with_live_bytes(&router, &filter)).await??;
+            let pods = spawn_blocking(move || pods::with_advice(&router, &filter)).await??;
             to_string(&pods.into_values().collect::<Vec<_>>())
         }
         Question::Connections(filter) => to_string(&connections::list(router, filter).await?),

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::Arc;
 
 use hostlane_model::reason::Reason;
 use hostlane_model::report::{Filter, LaneUsage, Path, PodStatus};
-use hostlane_model::sandbox::SandboxId;
+use hostlane_model::sandbox::{Sandbox, SandboxId};
 
-use super::selected;
+use super::{programs, selected};
 use crate::daemon::Router;
 
 /// From memory, and so without the bytes of connections that are still open.
@@ -24,6 +25,7 @@ pub fn statuses(router: &Router, filter: &Filter) -> BTreeMap<SandboxId, PodStat
             path: Path::Overlay,
             reason: known.and_then(|pod| pod.held_back).or(Some(Reason::NodeNotReady)),
             containers: BTreeMap::new(),
+            advice: None,
             listeners: Vec::new(),
             policies: known.iter().flat_map(|pod| &pod.policies).map(ToString::to_string).collect(),
             limits: known.map(|pod| pod.limits).unwrap_or_default(),
@@ -58,6 +60,32 @@ pub fn with_live_bytes(router: &Router, filter: &Filter) -> io::Result<BTreeMap<
                 pod.lane.bytes_received += socket.bytes_received;
             }
         }
+    }
+    Ok(pods)
+}
+
+/// Also blocks while it looks at the programs that the pods run.
+pub fn with_advice(router: &Router, filter: &Filter) -> io::Result<BTreeMap<SandboxId, PodStatus>> {
+    let mut pods = with_live_bytes(router, filter)?;
+    let reports = router.lane.as_ref().map(|lane| lane.pods()).unwrap_or_default();
+    let candidates: Vec<_> = {
+        let state = router.state.read();
+        let candidate = |(sandbox, _): (&Arc<Sandbox>, _)| {
+            let report = reports.get(&sandbox.id()).filter(|report| report.held_back.is_none())?;
+            let remedy = match (&report.launch_failure, state.pod_of(sandbox)?.seccomp) {
+                (Some(failure), _) => failure,
+                _ if report.filters > 0 => return None,
+                (None, true) => "restart the pod, on containerd 2.2 or later",
+                (None, false) => "annotate the pod hostlane.io/intercept=seccomp, and restart it",
+            };
+            Some((sandbox.clone(), format!("a Go or static program is on the overlay: {remedy}")))
+        };
+        selected(&state, filter).filter_map(candidate).collect()
+    };
+    let bypassing = programs::bypassing_libc(candidates.iter().map(|(sandbox, _)| &**sandbox));
+    for (sandbox, advice) in candidates {
+        pods.entry(sandbox.id())
+            .and_modify(|pod| pod.advice = bypassing.contains(&sandbox.id()).then_some(advice));
     }
     Ok(pods)
 }

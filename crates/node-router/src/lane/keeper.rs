@@ -1,7 +1,8 @@
 //! The router's end of the keeper: finding, starting and replacing it, and giving it commands.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{self, Stdio};
@@ -9,9 +10,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
-use hostlane_kernel::control::{self, Answer, Channel, Command};
+use hostlane_kernel::control::{self, Answer, Channel, Command, FilterName};
 use hostlane_kernel::host;
+use hostlane_kernel::seccomp::Filter;
 use hostlane_model::paths::Paths;
+use hostlane_model::sandbox::SandboxId;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -25,11 +28,12 @@ pub struct Keeper {
     paths: Paths,
     pins: PathBuf,
     channel: Option<Channel>,
+    filters: HashMap<FilterName, Filter>,
 }
 
 impl Keeper {
     pub fn new(paths: Paths, pins: PathBuf) -> Self {
-        Self { paths, pins, channel: None }
+        Self { paths, pins, channel: None, filters: HashMap::new() }
     }
 
     pub fn is_connected(&self) -> bool {
@@ -38,6 +42,32 @@ impl Keeper {
 
     /// Finds a keeper of this router's build, or starts one. Returns the sandboxes that it serves.
     pub fn connect(&mut self) -> anyhow::Result<Vec<u64>> {
+        let sandboxes = self.find_or_start()?;
+        for (name, filter) in std::mem::take(&mut self.filters) {
+            if let Err(error) = self.call(&Command::Supervise(name), Some(filter.as_fd())) {
+                tracing::error!(sandbox = %SandboxId(name.sandbox), "a container's trapped calls get no answer: {error:#}");
+            }
+            self.filters.insert(name, filter);
+        }
+        Ok(sandboxes)
+    }
+
+    pub fn supervise(&mut self, name: FilterName, filter: Filter) -> anyhow::Result<()> {
+        self.call(&Command::Supervise(name), Some(filter.as_fd()))?;
+        self.filters.insert(name, filter);
+        Ok(())
+    }
+
+    /// How many of the sandbox's filters have a process under them.
+    pub fn filters_of(&self, id: SandboxId) -> usize {
+        self.filters.iter().filter(|(name, filter)| name.sandbox == id.0 && !filter.has_ended()).count()
+    }
+
+    pub fn drop_ended_filters(&mut self) {
+        self.filters.retain(|_, filter| !filter.has_ended());
+    }
+
+    fn find_or_start(&mut self) -> anyhow::Result<Vec<u64>> {
         let program = self.paths.programs().join(PROGRAM);
         match self.greet() {
             Ok((build, sandboxes)) if build == control::build_of(&program)? => return Ok(sandboxes),
@@ -107,10 +137,17 @@ impl Keeper {
         let socket = UnixStream::from(socket);
         socket.set_read_timeout(Some(PATIENCE))?;
         self.channel = Some(Channel(socket));
-        match self.call(&Command::Hello, None)?.0 {
-            Answer::Hello { build, sandboxes } => Ok((build, sandboxes)),
-            other => bail!("the keeper answered a greeting with {other:?}"),
+        let (Answer::Hello { build, sandboxes, filters }, _) = self.call(&Command::Hello, None)? else {
+            bail!("the keeper did not return a greeting");
+        };
+        for name in filters {
+            if let Ok(filter) =
+                self.fetch(&Command::SendFilter(name), None).and_then(|it| Ok(Filter::adopt(it)?))
+            {
+                self.filters.insert(name, filter);
+            }
         }
+        Ok((build, sandboxes))
     }
 }
 

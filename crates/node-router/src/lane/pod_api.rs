@@ -8,7 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hostlane_api::pod::pod_server::{Pod, PodServer};
-use hostlane_api::pod::{DialReply, DialRequest, ListenReply, ListenRequest};
+use hostlane_api::pod::{
+    DialReply, DialRequest, InterceptReply, InterceptRequest, ListenReply, ListenRequest,
+};
 use hostlane_kernel::passing;
 use hostlane_model::budget::Budget;
 use hostlane_model::sandbox::SandboxId;
@@ -29,7 +31,7 @@ const CALL_BURST: u32 = 2000;
 const CALL_INTERVAL: Duration = Duration::from_millis(2);
 const MAX_MESSAGE: usize = 256;
 
-pub fn serve(lane: Arc<Lane>, sandbox: SandboxId, directory: &Path) -> io::Result<AbortHandle> {
+pub(super) fn serve(lane: Arc<Lane>, sandbox: SandboxId, directory: &Path) -> io::Result<AbortHandle> {
     serve_calls(PodApi { lane, sandbox }, directory)
 }
 
@@ -89,8 +91,7 @@ impl Pod for PodApi {
     }
 
     async fn listen(&self, request: Request<ListenRequest>) -> Result<Response<ListenReply>, Status> {
-        let descriptors =
-            request.extensions().get::<Descriptors>().ok_or_else(|| Status::internal("no connection"))?;
+        let descriptors = descriptors(&request)?;
         let (lane, sandbox) = (self.lane.clone(), self.sandbox);
         // The socket closes before the reply leaves: the program may close and bind again right after it.
         let opened = descriptors.consume(move |socket| lane.open_companion(sandbox, socket)).await;
@@ -103,4 +104,19 @@ impl Pod for PodApi {
         };
         Ok(Response::new(reply))
     }
+
+    async fn intercept(
+        &self,
+        request: Request<InterceptRequest>,
+    ) -> Result<Response<InterceptReply>, Status> {
+        let (lane, sandbox) = (self.lane.clone(), self.sandbox);
+        let offered = descriptors(&request)?.consume(move |filter| lane.intercept(sandbox, Ok(filter))).await;
+        let failure = || io::Error::from_raw_os_error(request.get_ref().errno);
+        let supervised = offered.unwrap_or_else(|| self.lane.intercept(sandbox, Err(failure())));
+        Ok(Response::new(InterceptReply { supervised }))
+    }
+}
+
+fn descriptors<T>(request: &Request<T>) -> Result<&Descriptors, Status> {
+    request.extensions().get().ok_or_else(|| Status::internal("no connection"))
 }

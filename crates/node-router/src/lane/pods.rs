@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::net::SocketAddr;
 use std::os::unix::net::UnixDatagram;
-use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use anyhow::Context;
@@ -17,7 +16,7 @@ use tokio::task::AbortHandle;
 
 use super::board::{Board, Spans};
 use super::{Lane, Ledger, pod_api, probe, redirects};
-use crate::nri::Injector;
+use crate::nri::{Injection, Injector};
 use crate::overlay;
 use crate::state::State;
 
@@ -30,6 +29,8 @@ pub struct LanePod {
     pub redirected: bool,
     /// Whether each container got the shim, by name.
     pub injected: BTreeMap<String, bool>,
+    /// Why a launcher last ran its command without a filter.
+    pub launch_failure: Option<String>,
     /// Lets one caller at a time dial each destination.
     pub dialing: HashMap<SocketAddr, Weak<tokio::sync::Mutex<()>>>,
     server: AbortHandle,
@@ -99,6 +100,7 @@ impl Lane {
             published: None,
             redirected,
             injected: BTreeMap::new(),
+            launch_failure: None,
             dialing: HashMap::new(),
         })
     }
@@ -175,7 +177,7 @@ impl Ledger {
 }
 
 impl Injector for Lane {
-    fn staged_dir(&self, sandbox_container_id: &str) -> Option<PathBuf> {
+    fn injection(&self, sandbox_container_id: &str) -> Option<Injection> {
         let state = self.state.read();
         let mut ledger = self.ledger.lock();
         let pod = ledger.pod_of_container(sandbox_container_id)?;
@@ -184,7 +186,8 @@ impl Injector for Lane {
             // Until the controller is heard from, a restarted container gets what the others have.
             None => pod.injected.values().any(|injected| *injected),
         };
-        injects.then(|| self.paths.staged(pod.sandbox.id()))
+        let launcher = state.pod_of(&pod.sandbox).is_some_and(|known| known.seccomp);
+        injects.then(|| Injection { directory: self.paths.staged(pod.sandbox.id()), launcher })
     }
 
     fn observed(&self, sandbox_container_id: &str, container_name: &str, injected: bool) {

@@ -44,6 +44,9 @@ pub struct PodReport {
     pub held_back: Option<Reason>,
     /// Whether each container got the shim, by name.
     pub injected: BTreeMap<String, bool>,
+    /// How many of its containers run under the seccomp filter.
+    pub filters: usize,
+    pub launch_failure: Option<String>,
     /// Its listeners that the lane reaches.
     pub listeners: Vec<SocketAddr>,
     /// Bytes count once their connection has closed.
@@ -80,6 +83,8 @@ impl Lane {
             let report = PodReport {
                 held_back: ledger.eligible(&state, id).err().or(lacks_shim.then_some(Reason::NotInjected)),
                 injected: pod.injected.clone(),
+                filters: ledger.keeper.filters_of(id),
+                launch_failure: pod.launch_failure.clone(),
                 listeners: doors.map(|door| door.place.bound).collect(),
                 usage: self.guard.usages.get(&id.0).unwrap_or_default(),
                 max_connections: self.max_connections(&state, &pod.sandbox),

@@ -38,13 +38,15 @@ const IDLE: Duration = Duration::from_secs(300);
 const RETRY: Duration = Duration::from_millis(250);
 const MOURNING: Duration = Duration::from_secs(30);
 
+type Asker = oneshot::Sender<Result<Option<Permit>, Reason>>;
+
 pub struct Session {
     pub lease: u64,
     /// This node's address, and the peer's.
     pub ends: (NodeIp, NodeIp),
     requests: mpsc::UnboundedSender<Request>,
     serial: AtomicU64,
-    awaited: Mutex<HashMap<u64, oneshot::Sender<Result<Option<Permit>, Reason>>>>,
+    awaited: Mutex<HashMap<u64, Asker>>,
     /// Those that the peer has issued and not withdrawn, and this router has not released.
     tickets: Mutex<HashSet<u64>>,
     health: watch::Sender<Health>,

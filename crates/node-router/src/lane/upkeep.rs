@@ -33,6 +33,7 @@ impl Lane {
                 self.recheck_tickets(&state, ledger);
             }
             if tick == 0 {
+                ledger.keeper.drop_ended_filters();
                 ledger.grants.expire();
                 ledger.tickets.expire(Instant::now());
             }

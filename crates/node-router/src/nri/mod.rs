@@ -1,9 +1,9 @@
 //! The NRI plugin, through which the container runtime lets the router add the shim to containers.
 
-mod framing;
-mod plugin;
+pub mod framing;
+pub mod plugin;
 
-mod api {
+pub mod api {
     include!(concat!(env!("OUT_DIR"), "/nri.rs"));
 }
 
@@ -28,10 +28,17 @@ const RECONNECT_DELAY: Duration = Duration::from_millis(250);
 
 /// What the plugin asks of the router. The runtime waits on each call, so each answers from memory.
 pub trait Injector: Send + Sync + 'static {
-    /// The directory to mount into this sandbox's containers, or `None` to leave them alone.
-    fn staged_dir(&self, sandbox_container_id: &str) -> Option<PathBuf>;
+    /// `None` leaves this sandbox's containers alone.
+    fn injection(&self, sandbox_container_id: &str) -> Option<Injection>;
     /// Called for each container as it is created, and for each running one on connecting.
     fn observed(&self, sandbox_container_id: &str, container_name: &str, injected: bool);
+}
+
+pub struct Injection {
+    /// The pod's own, to mount.
+    pub directory: PathBuf,
+    /// Whether the container's command starts through the launcher.
+    pub launcher: bool,
 }
 
 /// A handle on the running plugin.

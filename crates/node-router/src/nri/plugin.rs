@@ -3,15 +3,15 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use hostlane_model::paths::SHIM_FILE;
+use hostlane_model::paths::{LAUNCHER_FILE, SHIM_FILE};
 use hostlane_wire::POD_DIR;
 use prost::Message;
 
-use super::Injector;
 use super::api::{
     Adjustment, ConfigureResponse, Container, ContainerState, CreateContainerRequest,
     CreateContainerResponse, Event, Mount, SynchronizeRequest, SynchronizeResponse, Variable,
 };
+use super::{Injection, Injector};
 
 const PRELOAD: &str = "LD_PRELOAD";
 
@@ -61,8 +61,11 @@ fn report_existing(injector: &dyn Injector, container: &Container) {
 }
 
 fn create(injector: &dyn Injector, container: &Container) -> Option<Adjustment> {
-    let staged = injector.staged_dir(&container.sandbox_id);
-    let adjustment = staged.and_then(|directory| inject(container, &directory));
+    let adjustment =
+        injector.injection(&container.sandbox_id).and_then(|Injection { directory, launcher }| {
+            let args = if launcher { launch(container, &directory) } else { Vec::new() };
+            Some(Adjustment { args, ..inject(container, &directory)? })
+        });
     injector.observed(&container.sandbox_id, &container.name, adjustment.is_some());
     adjustment
 }
@@ -88,7 +91,16 @@ fn inject(container: &Container, directory: &Path) -> Option<Adjustment> {
         existing => [existing, b":", shim_path().as_bytes()].concat(),
     };
     let withdrawal = Variable { name: format!("-{PRELOAD}"), value: Vec::new() };
-    Some(Adjustment { mounts: vec![mount], env: vec![withdrawal, Variable { name: PRELOAD.into(), value }] })
+    let env = vec![withdrawal, Variable { name: PRELOAD.into(), value }];
+    Some(Adjustment { mounts: vec![mount], env, args: Vec::new() })
+}
+
+/// The container's command behind the launcher, or nothing to leave it alone.
+fn launch(container: &Container, directory: &Path) -> Vec<Vec<u8>> {
+    if container.args.is_empty() || !directory.join(LAUNCHER_FILE).is_file() {
+        return Vec::new();
+    }
+    [&[Vec::new(), format!("{POD_DIR}/{LAUNCHER_FILE}").into()], &container.args[..]].concat()
 }
 
 fn shim_path() -> String {

@@ -48,5 +48,8 @@ def read(path: str) -> str:
 def write(path: str, hexadecimal: str) -> None:
     file = Path(path)
     file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_bytes(bytes.fromhex(hexadecimal))
-    file.chmod(0o755)
+    # In one step, since something may be waiting to run it.
+    draft = file.with_name(file.name + ".draft")
+    draft.write_bytes(bytes.fromhex(hexadecimal))
+    draft.chmod(0o755)
+    draft.rename(file)

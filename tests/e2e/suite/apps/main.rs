@@ -2,6 +2,7 @@
 
 mod cpython;
 mod databases;
+mod go;
 #[path = "../load.rs"]
 mod load;
 mod web;

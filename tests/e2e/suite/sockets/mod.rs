@@ -1,7 +1,6 @@
 //! A program cannot tell the lane from the overlay by its socket calls.
 
 use std::fs;
-use std::process::Command;
 
 use hostlane_e2e::*;
 
@@ -60,12 +59,8 @@ impl Stage {
 }
 
 fn compile(compiler: &str, flags: &str, sources: &[&str]) -> Vec<u8> {
-    let (folder, here) = (tempfile::tempdir().unwrap(), in_repository("tests/e2e/suite/sockets"));
-    let program = folder.path().join("program");
-    let mut command = Command::new(compiler);
-    command.args(["-O1", "-Wall", "-Werror", "-Wl,-z,now", "-s", "-o"]).arg(&program).args(flags.split(' '));
-    Output::of(command.args(sources.iter().map(|source| here.join(source)))).success();
-    fs::read(program).unwrap()
+    let paths: Vec<_> = sources.iter().map(|source| format!("tests/e2e/suite/sockets/{source}")).collect();
+    compile_c(compiler, flags, &paths)
 }
 
 fn cases_for_glibc() -> Vec<u8> {
@@ -87,6 +82,17 @@ fn every_case_holds_on_both_paths_under_glibc_and_musl() {
         [stage.run_cases("/tmp/glibc"), stage.run_cases("/tmp/musl")].concat()
     });
     let failures = failures.concat();
+    assert!(failures.is_empty(), "\n{}", failures.join("\n"));
+}
+
+/// These stay on the overlay more often than under the shim, so only their behaviour is checked.
+#[test]
+fn every_case_holds_for_a_static_program_under_the_launcher() {
+    let test = Test::start();
+    let Stage { subject, partner, .. } = Stage::new(&test, Path::Lane, |spec| spec);
+    let stage = Stage { subject: subject.trapped(), partner, path: Path::Overlay };
+    stage.subject.write("/tmp/static", compile("musl-gcc", "-static -pthread", &CASES));
+    let failures = stage.run_cases("/tmp/static");
     assert!(failures.is_empty(), "\n{}", failures.join("\n"));
 }
 
@@ -124,11 +130,22 @@ fn the_shim_loads_beside_anything_and_into_anything() {
 #[test]
 fn random_sequences_of_socket_calls_give_the_same_results_on_both_paths() {
     let test = Test::start();
-    let stages = Stage::both(&test);
+    compare_sequences(&Stage::both(&test));
+}
+
+#[test]
+fn random_sequences_give_the_same_results_under_the_launcher() {
+    let test = Test::start();
+    let mut stages = Stage::both(&test);
+    stages[1].subject = stages[1].subject.trapped();
+    compare_sequences(&stages);
+}
+
+fn compare_sequences(stages: &[Stage]) {
     let mut host_sockets = 0;
     let seeds = crate::scale(40, 400);
     for seed in 0..seeds {
-        let traces: Vec<(Vec<String>, usize)> = in_parallel(&stages, |Stage { subject, partner, .. }| {
+        let traces: Vec<(Vec<String>, usize)> = in_parallel(stages, |Stage { subject, partner, .. }| {
             let arguments =
                 json!({"seed": seed, "steps": 80, "own": subject.address(), "partner": partner.address()});
             subject.call(&DIFFERENTIAL, "trace", arguments)

@@ -4,9 +4,21 @@ use core::ffi::c_int;
 
 use libc::{IPPROTO_IP as IP, IPPROTO_IPV6 as IPV6, IPPROTO_TCP as TCP, SOL_SOCKET as SOCKET};
 
-use crate::sys::{Fd, Result};
+use crate::address::Endpoint;
 
+const SO_ZEROCOPY: c_int = 60;
 const SO_BUF_LOCK: c_int = 72;
+
+pub trait Socket: Copy {
+    /// Returns the length of the value.
+    fn option(self, level: c_int, name: c_int, value: &mut [u8]) -> Option<usize>;
+    fn set_option(self, level: c_int, name: c_int, value: &[u8]) -> Option<()>;
+
+    fn int_option(self, level: c_int, name: c_int) -> Option<c_int> {
+        let mut value = [0; size_of::<c_int>()];
+        self.option(level, name, &mut value).map(|_| c_int::from_ne_bytes(value))
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
@@ -64,6 +76,18 @@ const KNOWN: [(c_int, c_int, Role); 35] = [
     (SOCKET, libc::SO_INCOMING_CPU, ListenerOnly),
 ];
 
+/// Of all the other options, those that programs are known to set and that can be read back.
+const FOREIGN: [(c_int, c_int); 8] = [
+    (TCP, libc::TCP_MAXSEG),
+    (TCP, libc::TCP_FASTOPEN_CONNECT),
+    (IP, libc::IP_TRANSPARENT),
+    (SOCKET, libc::SO_MARK),
+    (SOCKET, libc::SO_BINDTODEVICE),
+    (SOCKET, libc::SO_MAX_PACING_RATE),
+    (SOCKET, libc::SO_TIMESTAMPING),
+    (SOCKET, SO_ZEROCOPY),
+];
+
 /// A set of options: a bit for each known one, and one for all the rest.
 #[derive(Clone, Copy)]
 pub struct Options(pub u64);
@@ -75,7 +99,7 @@ impl Options {
         Self(1 << KNOWN.iter().position(|known| (known.0, known.1) == (level, name)).unwrap_or(KNOWN.len()))
     }
 
-    pub fn contains(self, level: c_int, name: c_int) -> bool {
+    fn contains(self, level: c_int, name: c_int) -> bool {
         self.0 & Self::of(level, name).0 != 0
     }
 
@@ -83,8 +107,15 @@ impl Options {
         self.0 & Self::UNKNOWN == 0
     }
 
-    pub fn suit_a_client(self) -> bool {
-        self.suit_a_listener() && self.known().all(|(_, _, role)| !matches!(role, HopLimit | ListenerOnly))
+    /// Whether a host socket can dial as `socket` would, on which these options are set.
+    pub fn suit_a_client(self, socket: impl Socket, destination: Endpoint) -> bool {
+        // The guard only pretends to set this option, so it would not refuse a mapped address.
+        let excludes_ipv4 = || {
+            self.contains(IPV6, libc::IPV6_V6ONLY) && socket.int_option(IPV6, libc::IPV6_V6ONLY) != Some(0)
+        };
+        self.suit_a_listener()
+            && self.known().all(|(_, _, role)| !matches!(role, HopLimit | ListenerOnly))
+            && !(destination.travels_as_ipv4() && excludes_ipv4())
     }
 
     /// Leaves out those that concern only the pod's own listener.
@@ -95,7 +126,7 @@ impl Options {
     }
 
     /// Those in which a listener's companion is not yet like it, whichever process set them.
-    pub fn that_differ(listener: Fd, companion: Fd) -> Self {
+    pub fn that_differ<S: Socket>(listener: S, companion: S) -> Self {
         let locks = listener.int_option(SOCKET, SO_BUF_LOCK).unwrap_or(0);
         let differing = KNOWN.iter().enumerate().filter(|&(_, &(level, name, role))| match role {
             Inherited | HopLimit => Value::read(listener, level, name) != Value::read(companion, level, name),
@@ -106,8 +137,8 @@ impl Options {
     }
 
     /// Copies as many as it can, and reports a failure among them.
-    pub fn copy(self, from: Fd, to: Fd) -> Result<()> {
-        let mut result = Ok(());
+    pub fn copy<S: Socket>(self, from: S, to: S) -> Option<()> {
+        let mut result = Some(());
         for (level, name, role) in self.known() {
             result = result.and(Value::read(from, level, name).and_then(|mut value| {
                 if let (Buffer(_), Some(size)) = (role, value.bytes.first_chunk_mut()) {
@@ -129,6 +160,29 @@ impl Options {
     }
 }
 
+/// The options of a new socket, by which to tell what was set on another without having watched.
+pub struct Defaults([Option<Value>; KNOWN.len() + FOREIGN.len()]);
+
+impl Defaults {
+    pub fn of(new_socket: impl Socket) -> Self {
+        let mut names = Self::names();
+        Self(core::array::from_fn(|_| {
+            names.next().and_then(|(level, name)| Value::read(new_socket, level, name))
+        }))
+    }
+
+    pub fn changed_on(&self, socket: impl Socket) -> Options {
+        let changed = Self::names().zip(&self.0).filter(|&((level, name), default)| {
+            default.is_some() && Value::read(socket, level, name) != *default
+        });
+        Options(changed.fold(0, |bits, ((level, name), _)| bits | Options::of(level, name).0))
+    }
+
+    fn names() -> impl Iterator<Item = (c_int, c_int)> {
+        KNOWN.iter().map(|&(level, name, _)| (level, name)).chain(FOREIGN)
+    }
+}
+
 /// Room for a timeval, or the name of a congestion control.
 #[derive(PartialEq)]
 struct Value {
@@ -137,7 +191,7 @@ struct Value {
 }
 
 impl Value {
-    fn read(socket: Fd, level: c_int, name: c_int) -> Result<Self> {
+    fn read(socket: impl Socket, level: c_int, name: c_int) -> Option<Self> {
         let mut bytes = [0; 16];
         socket.option(level, name, &mut bytes).map(|length| Self { bytes, length })
     }

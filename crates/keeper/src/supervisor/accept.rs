@@ -1,0 +1,265 @@
+//! `accept`: take a connection from the companion or the pod's own listener, and hand it to the program.
+//!
+//! The call is not left to the kernel even when nothing waits, since it could then take a doorbell unseen.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hostlane_kernel::seccomp::Verdict;
+use hostlane_kernel::socket::{self, Borrowed, TcpInfo};
+use hostlane_wire::DOORBELL_MARK;
+use hostlane_wire::address::Endpoint;
+use hostlane_wire::keeper::Request;
+use hostlane_wire::options::Options;
+use parking_lot::Mutex;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::io::{Errno, ioctl_fionbio};
+use rustix::net::sockopt::{self, Timeout};
+use rustix::net::{self, SocketFlags, ipproto};
+
+use super::process::{self, Process};
+use super::{Outcome, Trap};
+
+const MAX_LISTENERS: usize = 512;
+/// A connection that came by the overlay may mean that the companion is missing, so the router is asked again.
+const ASK_INTERVAL: Duration = Duration::from_secs(2);
+/// A thread whose call is in hand hears no signal, so one that blocks is checked for them this often.
+const SIGNAL_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 25_000_000 };
+
+#[derive(Default)]
+pub struct Listeners {
+    /// By process, descriptor and cookie.
+    known: Mutex<HashMap<(u32, i32, u64), Arc<Listener>>>,
+    /// Held from seeing a connection to taking it, so that no thread here blocks in `accept`.
+    turn: Mutex<()>,
+}
+
+struct Listener {
+    process: Arc<Process>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    companion: Option<Arc<OwnedFd>>,
+    /// The companion is in the program's epoll set.
+    is_mirrored: bool,
+    /// The keeper has been told to stop ringing, and has not rung since.
+    is_direct: bool,
+    /// The lane will never reach this listener.
+    is_unreachable: bool,
+    asked: Option<Instant>,
+    in_doubt: bool,
+    companion_is_next: bool,
+    /// Those that the program had no room for.
+    undelivered: Vec<Connection>,
+}
+
+struct Connection {
+    socket: OwnedFd,
+    peer: Endpoint,
+}
+
+impl Listeners {
+    pub fn is_empty(&self) -> bool {
+        self.known.lock().is_empty()
+    }
+
+    pub fn forget_closed(&self) {
+        self.known.lock().retain(|&(_, descriptor, cookie), listener| {
+            listener.process.copy_of(descriptor).is_some_and(|now| sockopt::socket_cookie(now) == Ok(cookie))
+        });
+    }
+
+    pub(super) fn serve(&self, trap: &Trap) -> Option<Outcome> {
+        let flags = if trap.call.number == libc::SYS_accept4 { trap.call.arguments[3] as i32 } else { 0 };
+        let own = trap.process.copy_of(trap.descriptor())?;
+        let listener =
+            self.find(trap, &own).filter(|_| flags & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) == 0)?;
+        if listener.state.lock().should_ask() && !trap.lane.router_is_away() {
+            if !trap.may_wait {
+                return Some(Outcome::MustWait);
+            }
+            listener.attach(trap, &own);
+        }
+        if listener.state.lock().is_unreachable {
+            return None;
+        }
+        let began = Instant::now();
+        loop {
+            match listener.take(trap, &own, &self.turn) {
+                Ok(connection) => return Some(listener.deliver(trap, connection, flags)),
+                Err(Errno::AGAIN) if is_patient(&own, began)? => {}
+                Err(Errno::AGAIN) => return Some(Outcome::Answer(Verdict::Fail(Errno::AGAIN))),
+                Err(_) => return None,
+            }
+            if !trap.may_wait {
+                return Some(Outcome::MustWait);
+            }
+            listener.wait(trap, &own)?;
+        }
+    }
+
+    fn find(&self, trap: &Trap, own: &OwnedFd) -> Option<Arc<Listener>> {
+        let key = (trap.process.id, trap.descriptor(), sockopt::socket_cookie(own).ok()?);
+        let mut known = self.known.lock();
+        if !known.contains_key(&key) {
+            let listens = sockopt::socket_protocol(own) == Ok(Some(ipproto::TCP))
+                && TcpInfo::of(own).ok()?.is_listening();
+            if listens && known.len() < MAX_LISTENERS {
+                known.insert(
+                    key,
+                    Arc::new(Listener { process: trap.process.clone(), state: Mutex::default() }),
+                );
+            }
+        }
+        known.get(&key).cloned()
+    }
+}
+
+impl State {
+    fn should_ask(&self) -> bool {
+        self.asked.is_none_or(|asked| self.in_doubt && asked.elapsed() >= ASK_INTERVAL)
+    }
+}
+
+impl Listener {
+    fn attach(&self, trap: &Trap, own: &OwnedFd) {
+        let options = name_of(own).and_then(|name| trap.lane.options_set_on(own, name.ipv6));
+        let answer = options.filter(|options| options.suit_a_listener()).and_then(|_| trap.lane.listen(own));
+        let state = &mut *self.state.lock();
+        (state.asked, state.in_doubt) = (Some(Instant::now()), false);
+        let Some((reply, companion)) = answer else { return };
+        state.is_unreachable = !reply.opened && !reply.retry;
+
+        let cookie = |socket: &OwnedFd| sockopt::socket_cookie(socket).ok();
+        let held = state.companion.as_deref().and_then(cookie);
+        let Some(companion) = companion.filter(|companion| cookie(companion) != held) else { return };
+        let [from, to] = [own, &companion].map(|socket| Borrowed(socket.as_fd()));
+        Options::that_differ(from, to).copy(from, to);
+        (state.is_mirrored, state.is_direct) = (mirror(trap.process, own, &companion).is_some(), false);
+        state.companion = Some(Arc::new(companion));
+    }
+
+    fn take(&self, trap: &Trap, own: &OwnedFd, turn: &Mutex<()>) -> Result<Connection, Errno> {
+        let (_turn, state) = (turn.lock(), &mut *self.state.lock());
+        if let Some(connection) = state.undelivered.pop() {
+            return Ok(connection);
+        }
+        if state.is_mirrored {
+            offer_direct(trap, state);
+        }
+        let companion = state.companion.as_deref().unwrap_or(own);
+        let mut entries = [own, companion].map(|socket| PollFd::new(socket, PollFlags::IN));
+        poll(&mut entries, Some(&Timespec::default()))?;
+        let [in_pod, on_lane] = entries.map(|entry| !entry.revents().is_empty());
+        state.companion_is_next ^= true;
+        if state.companion.is_some()
+            && on_lane
+            && (!in_pod || state.companion_is_next)
+            && let Ok(connection) = accept(companion)
+        {
+            return Ok(connection);
+        }
+        let Connection { socket, peer } = if in_pod { accept(own)? } else { return Err(Errno::AGAIN) };
+        if socket::option(&socket, libc::SOL_SOCKET, libc::SO_MARK).ok() != Some(DOORBELL_MARK) {
+            state.in_doubt = true;
+            return Ok(Connection { socket, peer });
+        }
+        state.is_direct = false;
+        // Unclaimed, the doorbell is itself a working connection, which the pod's thread relays.
+        let claimed = name_of(&socket).and_then(|name| trap.lane.ask_keeper(Request::claim(peer, name))?);
+        Ok(Connection { socket: claimed.unwrap_or(socket), peer })
+    }
+
+    fn deliver(&self, trap: &Trap, connection: Connection, flags: i32) -> Outcome {
+        let delivered = write_peer(trap, connection.peer).and_then(|()| {
+            ioctl_fionbio(&connection.socket, flags & libc::SOCK_NONBLOCK != 0)?;
+            trap.filter.answer_with(&trap.call, connection.socket.as_fd(), flags & libc::SOCK_CLOEXEC != 0)
+        });
+        let Err(errno) = delivered else { return Outcome::Answered };
+        self.state.lock().undelivered.push(connection);
+        Outcome::Answer(Verdict::Fail(errno))
+    }
+
+    /// `None` when the kernel should have the call, which it then interrupts or restarts as usual.
+    fn wait(&self, trap: &Trap, own: &OwnedFd) -> Option<()> {
+        let companion = {
+            let state = &mut *self.state.lock();
+            offer_direct(trap, state);
+            state.companion.clone()
+        };
+        let sources = [
+            trap.process.handle(),
+            trap.retired.as_fd(),
+            own.as_fd(),
+            companion.as_deref().unwrap_or(own).as_fd(),
+        ];
+        let mut entries = sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
+        poll(&mut entries, Some(&SIGNAL_CHECK)).ok()?;
+        match entries.map(|entry| entry.revents()) {
+            [ended, retired, ..] if !(ended | retired).is_empty() => None,
+            [.., PollFlags::IN, _] | [.., PollFlags::IN] => Some(()),
+            [.., own, companion] => {
+                ((own | companion).is_empty() && !process::is_signalled(trap.call.thread)).then_some(())
+            }
+        }
+    }
+}
+
+/// Whether a call that began then should go on waiting.
+fn is_patient(own: &OwnedFd, began: Instant) -> Option<bool> {
+    let in_time = || {
+        sockopt::socket_timeout(own, Timeout::Recv).ok().flatten().is_none_or(|limit| began.elapsed() < limit)
+    };
+    Some(!fcntl_getfl(own).ok()?.contains(OFlags::NONBLOCK) && in_time())
+}
+
+fn offer_direct(trap: &Trap, state: &mut State) {
+    let Some(companion) = state.companion.as_ref().filter(|_| !state.is_direct) else { return };
+    let request = sockopt::socket_cookie(companion).ok().map(|companion| Request::Direct { companion });
+    state.in_doubt |= request.and_then(|request| trap.lane.ask_keeper(request)).is_none();
+    state.is_direct = true;
+}
+
+/// Registers the companion beside the listener. Nothing here sees the program unregister that, and only
+/// Go's runtime is known to shrug off an event for a socket that it has closed.
+fn mirror(process: &Process, own: &OwnedFd, companion: &OwnedFd) -> Option<()> {
+    let edge = EventFlags::IN | EventFlags::ET;
+    let registrations = process.is_go.then(|| process.uses_of(own))??.registrations;
+    let registration =
+        registrations.iter().find(|it| EventFlags::from_bits_retain(it.events).contains(edge))?;
+    let added = epoll::add(
+        process.copy_of(registration.epoll)?,
+        companion,
+        EventData::new_u64(registration.data),
+        edge,
+    );
+    matches!(added, Ok(()) | Err(Errno::EXIST)).then_some(())
+}
+
+fn accept(listener: &OwnedFd) -> Result<Connection, Errno> {
+    let (socket, peer) = net::acceptfrom_with(listener, SocketFlags::CLOEXEC)?;
+    Ok(Connection { socket, peer: SocketAddr::try_from(peer.ok_or(Errno::CONNABORTED)?)?.into() })
+}
+
+fn name_of(socket: &OwnedFd) -> Option<Endpoint> {
+    Some(SocketAddr::try_from(net::getsockname(socket).ok()?).ok()?.into())
+}
+
+fn write_peer(trap: &Trap, peer: Endpoint) -> Result<(), Errno> {
+    let [_, address, length, _] = trap.call.arguments;
+    if address == 0 {
+        return Ok(());
+    }
+    let (mut room, (bytes, size)) = ([0; size_of::<libc::socklen_t>()], peer.encode());
+    trap.process.read(length, &mut room).ok_or(Errno::FAULT)?;
+    let room = usize::try_from(i32::from_ne_bytes(room)).map_err(|_| Errno::INVAL)?;
+    trap.process.write(address, &bytes[..size.min(room)]).ok_or(Errno::FAULT)?;
+    trap.process.write(length, &(size as u32).to_ne_bytes()).ok_or(Errno::FAULT)
+}

@@ -1,0 +1,146 @@
+//! The process behind a trapped call: its memory and its descriptors.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+
+use hostlane_kernel::program::{self, Kind};
+use hostlane_kernel::seccomp::{Call, Filter};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+
+/// Looking through a process's descriptors costs a microsecond or two each.
+const MAX_DESCRIPTORS_SEARCHED: usize = 256;
+
+pub struct Process {
+    pub id: u32,
+    /// Go's runtime always sets close-on-exec, and neither copies nor polls a socket before it connects.
+    pub is_go: bool,
+    /// The shim has seen the call already.
+    pub is_shimmed: bool,
+    handle: OwnedFd,
+    memory: File,
+}
+
+/// A socket's place in one of the process's epoll sets.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Registration {
+    pub epoll: i32,
+    pub events: u32,
+    pub data: u64,
+}
+
+#[derive(Default)]
+pub struct Uses {
+    pub descriptors: usize,
+    pub registrations: Vec<Registration>,
+    /// There may be more.
+    pub is_partial: bool,
+}
+
+impl Process {
+    pub fn behind(call: &Call, filter: &Filter) -> Option<Self> {
+        let id: u32 = field(&status(call.thread)?, "Tgid:")?.parse().ok()?;
+        let is_go = Kind::of(id) == Some(Kind::Go);
+        let process = Self {
+            id,
+            is_go,
+            is_shimmed: !is_go && program::has_shim(id),
+            handle: pidfd_open(Pid::from_raw(id.try_into().ok()?)?, PidfdFlags::empty()).ok()?,
+            memory: File::options().read(true).write(true).open(format!("/proc/{id}/mem")).ok()?,
+        };
+        // Had the thread ended, its ID could have gone to any process on the node.
+        filter.still_waits(call).then_some(process)
+    }
+
+    /// False after `exec` or exit, when the old memory reads as empty and not as unmapped.
+    pub fn is_current(&self) -> bool {
+        !matches!(self.memory.read_at(&mut [0], 0), Ok(0))
+    }
+
+    /// Readable once the process has ended.
+    pub fn handle(&self) -> BorrowedFd<'_> {
+        self.handle.as_fd()
+    }
+
+    pub fn read(&self, address: u64, bytes: &mut [u8]) -> Option<()> {
+        self.memory.read_exact_at(bytes, address).ok()
+    }
+
+    pub fn write(&self, address: u64, bytes: &[u8]) -> Option<()> {
+        self.memory.write_all_at(bytes, address).ok()
+    }
+
+    pub fn copy_of(&self, descriptor: i32) -> Option<OwnedFd> {
+        pidfd_getfd(&self.handle, descriptor, PidfdGetfdFlags::empty()).ok()
+    }
+
+    pub fn closes_on_exec(&self, descriptor: i32) -> Option<bool> {
+        let flags = || i32::from_str_radix(field(&self.describe(descriptor)?, "flags:")?, 8).ok();
+        Some(self.is_go || flags()? & libc::O_CLOEXEC != 0)
+    }
+
+    pub fn uses_of(&self, socket: &OwnedFd) -> Option<Uses> {
+        let inode = rustix::fs::fstat(socket).ok()?.st_ino;
+        let name = format!("socket:[{inode}]");
+        let (mut entries, mut uses) = (fs::read_dir(format!("/proc/{}/fd", self.id)).ok()?, Uses::default());
+        for entry in entries.by_ref().take(MAX_DESCRIPTORS_SEARCHED).flatten() {
+            let target = fs::read_link(entry.path()).unwrap_or_default().into_os_string();
+            if target == "anon_inode:[eventpoll]" {
+                let epoll = entry.file_name().to_str()?.parse().ok()?;
+                let lines = self.describe(epoll)?;
+                uses.registrations.extend(lines.lines().filter_map(|line| registration(epoll, line, inode)));
+            }
+            uses.descriptors += usize::from(target == *name);
+        }
+        Some(Uses { is_partial: entries.next().is_some(), ..uses })
+    }
+
+    fn describe(&self, descriptor: i32) -> Option<String> {
+        fs::read_to_string(format!("/proc/{}/fdinfo/{descriptor}", self.id)).ok()
+    }
+}
+
+/// Whether a signal waits that would interrupt the thread. True also if the thread has ended.
+pub fn is_signalled(thread: u32) -> bool {
+    let Some(status) = status(thread) else { return true };
+    let set = |name| field(&status, name).and_then(|set| u64::from_str_radix(set, 16).ok()).unwrap_or(0);
+    (set("SigPnd:") | set("ShdPnd:")) & !set("SigBlk:") != 0
+}
+
+/// The thread's name is in it, and need not be text.
+fn status(thread: u32) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(format!("/proc/{thread}/status")).ok()?).into_owned())
+}
+
+fn field<'a>(lines: &'a str, name: &str) -> Option<&'a str> {
+    lines.lines().find_map(|line| line.strip_prefix(name)).map(str::trim)
+}
+
+fn registration(epoll: i32, line: &str, inode: u64) -> Option<Registration> {
+    let number = |name| u64::from_str_radix(line.split_once(name)?.1.split_whitespace().next()?, 16).ok();
+    let registration = Registration { epoll, events: number(" events:")? as u32, data: number(" data:")? };
+    (number(" ino:")? == inode).then_some(registration)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+    use std::os::unix::net::UnixDatagram;
+
+    use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+
+    use super::*;
+
+    #[test]
+    fn the_kernels_account_of_an_epoll_set_is_understood() {
+        let (socket, set) =
+            (UnixDatagram::unbound().unwrap(), Epoll::new(EpollCreateFlags::empty()).unwrap());
+        set.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, u64::MAX - 1)).unwrap();
+        let (epoll, inode) = (set.0.as_raw_fd(), rustix::fs::fstat(&socket).unwrap().st_ino);
+        let lines = fs::read_to_string(format!("/proc/self/fdinfo/{epoll}")).unwrap();
+        let find = |inode| lines.lines().find_map(|line| registration(epoll, line, inode));
+        let events = (libc::EPOLLIN | libc::EPOLLET | libc::EPOLLERR | libc::EPOLLHUP) as u32;
+        assert_eq!(find(inode), Some(Registration { epoll, events, data: u64::MAX - 1 }));
+        assert_eq!(find(inode + 1), None);
+    }
+}

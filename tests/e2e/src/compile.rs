@@ -1,0 +1,28 @@
+//! Test programs, built from source files in the checkout.
+
+use std::process::Command;
+
+use crate::command::{Output, in_repository};
+
+pub fn compile_c(compiler: &str, flags: &str, sources: &[impl AsRef<str>]) -> Vec<u8> {
+    let mut command = Command::new(compiler);
+    command.args(["-O1", "-Wall", "-Werror", "-Wl,-z,now", "-s"]).args(flags.split(' '));
+    product(command, sources)
+}
+
+/// The program is static.
+pub fn compile_go(source: &str) -> Vec<u8> {
+    let mut command = Command::new("go");
+    command.env("CGO_ENABLED", "0").args(["build", "-ldflags=-s -w"]);
+    product(command, &[source])
+}
+
+fn product(mut compiler: Command, sources: &[impl AsRef<str>]) -> Vec<u8> {
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    let program = folder.path().join("program");
+    Output::of(
+        compiler.arg("-o").arg(&program).args(sources.iter().map(|source| in_repository(source.as_ref()))),
+    )
+    .success();
+    std::fs::read(program).expect("the compiler wrote it")
+}

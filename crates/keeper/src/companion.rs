@@ -10,6 +10,7 @@ use hostlane_kernel::socket::TcpInfo;
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with, sockopt};
 
+use crate::brevity::Brevity;
 use crate::doorbell::Doorbells;
 use crate::poller::Poller;
 
@@ -26,6 +27,9 @@ pub struct Companion {
     pub cookie: u64,
     direct: bool,
     rescues: u8,
+    brevity: Brevity,
+    /// Until the router has been told.
+    pub found_brief: bool,
     /// While set, the companion is looked at by the clock, so that a busy one does not wake this thread
     /// for every connection.
     watch: Option<Watch>,
@@ -45,7 +49,16 @@ struct Progress {
 impl Companion {
     pub fn new(seat: Seat, socket: Arc<OwnedFd>) -> Self {
         let cookie = sockopt::socket_cookie(&socket).unwrap_or(0);
-        Self { seat, socket, cookie, direct: false, rescues: 0, watch: None }
+        Self {
+            seat,
+            socket,
+            cookie,
+            direct: false,
+            rescues: 0,
+            brevity: Brevity::default(),
+            found_brief: false,
+            watch: None,
+        }
     }
 
     pub fn leave_to_program(&mut self) {
@@ -81,13 +94,18 @@ impl Companion {
     }
 
     /// `false` if connections may be waiting that cannot be taken just now.
-    fn ring(&self, guard: &Guard, doorbells: &mut Doorbells) -> bool {
+    fn ring(&mut self, guard: &Guard, doorbells: &mut Doorbells) -> bool {
         for _ in 0..MAX_RINGS_AT_ONCE {
             if doorbells.is_full() {
                 return false;
             }
             match accept_with(&self.socket, SocketFlags::CLOEXEC) {
-                Ok(host) => doorbells.ring(guard, host),
+                Ok(host) => {
+                    doorbells.ring(guard, host);
+                    self.found_brief |= self
+                        .brevity
+                        .rang(Instant::now(), || guard.arrivals.get(&self.seat).unwrap_or_default());
+                }
                 Err(Errno::CONNABORTED | Errno::INTR) => {}
                 Err(error) => return error == Errno::AGAIN,
             }
@@ -96,7 +114,7 @@ impl Companion {
     }
 
     fn progress(&self, guard: &Guard) -> Progress {
-        let arrived = guard.arrivals.get(&self.seat).unwrap_or(0);
+        let arrived = guard.arrivals.get(&self.seat).unwrap_or_default().arrived;
         let waiting = TcpInfo::of(&self.socket).map_or(0, |info| info.queued);
         Progress { accepted: arrived.wrapping_sub(waiting.into()), waiting }
     }

@@ -189,6 +189,9 @@ impl Pod {
             Source::Companion(seat) => {
                 if let Some(companion) = self.companions.get_mut(&seat) {
                     companion.on_ready(&self.guard, &self.poller, &mut self.doorbells);
+                    if std::mem::take(&mut companion.found_brief) {
+                        let _ = self.findings.send(Finding::Brief(seat));
+                    }
                 }
             }
             Source::Relay(id) => self.on_relay(id),

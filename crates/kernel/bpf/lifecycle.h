@@ -6,6 +6,9 @@
 #include "syn_option.h"
 
 #define FIRST_UNPRIVILEGED_PORT 1024
+// A doorbell costs about what the lane saves on four round trips.
+#define BRIEF_SEGMENTS 8
+#define BRIEF_BYTES 16384
 
 static __always_inline struct handshake_key handshake_key_of(struct bpf_sock_ops *ops)
 {
@@ -57,13 +60,23 @@ static __always_inline void on_accept(struct bpf_sock_ops *ops, struct tag *tag)
 		tag->peer_port = tag->peer_pod_port = handshake->shown_port;
 	}
 
-	__u64 *arrived = bpf_map_lookup_elem(&arrivals, &tag->seat);
-	if (arrived)
-		__sync_fetch_and_add(arrived, 1);
+	struct arrivals *seat = bpf_map_lookup_elem(&arrivals, &tag->seat);
+	if (seat)
+		__sync_fetch_and_add(&seat->arrived, 1);
 	struct usage *usage = bpf_map_lookup_elem(&usages, &tag->sandbox);
 	if (usage)
 		__sync_fetch_and_add(&usage->accepted, 1);
 	bpf_sock_ops_cb_flags_set(ops, BPF_SOCK_OPS_STATE_CB_FLAG);
+}
+
+static __always_inline void count_departure(struct bpf_sock_ops *ops, struct tag *tag)
+{
+	struct arrivals *seat = bpf_map_lookup_elem(&arrivals, &tag->seat);
+	if (!seat)
+		return;
+	__sync_fetch_and_add(&seat->closed, 1);
+	if (ops->data_segs_in + ops->data_segs_out <= BRIEF_SEGMENTS && ops->bytes_acked + ops->bytes_received <= BRIEF_BYTES)
+		__sync_fetch_and_add(&seat->brief, 1);
 }
 
 static __always_inline void on_close(struct bpf_sock_ops *ops, struct tag *tag)
@@ -72,6 +85,7 @@ static __always_inline void on_close(struct bpf_sock_ops *ops, struct tag *tag)
 	if (tag->role == ROLE_SERVER) {
 		struct handshake_key key = handshake_key_of(ops);
 		bpf_map_delete_elem(&handshakes, &key);
+		count_departure(ops, tag);
 	}
 	struct usage *usage = bpf_map_lookup_elem(&usages, &tag->sandbox);
 	if (usage) {

@@ -120,6 +120,14 @@ struct door {
 	__u16 ipv6_only;
 };
 
+// The connections of one seat.
+struct arrivals {
+	__u64 arrived;
+	__u64 closed;
+	// Of those closed, how many carried too little to gain from the lane.
+	__u64 brief;
+};
+
 struct handshake_key {
 	struct address client_node;
 	__u16 client_port;
@@ -159,7 +167,7 @@ MAP(handshakes, LRU_HASH, 0, 32768, struct handshake_key, struct handshake);
 // By seat. The kernel takes a socket out of a sockhash when it closes, and holds no descriptor of it.
 MAP(listeners, SOCKHASH, 0, 16384, __u32, __u64);
 MAP(companions, SOCKHASH, 0, 16384, __u32, __u64);
-MAP(arrivals, HASH, BPF_F_NO_PREALLOC, 16384, __u32, __u64);
+MAP(arrivals, HASH, BPF_F_NO_PREALLOC, 16384, __u32, struct arrivals);
 
 #define ALLOW 1
 

@@ -82,6 +82,8 @@ pub enum Answer {
 pub enum Finding {
     /// A program without the shim accepts from this seat's listener.
     Relayed(Seat),
+    /// This seat's connections are too short to be worth their doorbells.
+    Brief(Seat),
 }
 
 /// Tells one keeper program from another. An installed program is replaced, never rewritten.

@@ -71,3 +71,22 @@ fn nginx_loses_no_request_to_a_binary_upgrade() {
         check(on_overlay >= 20, on_overlay)
     });
 }
+
+#[test]
+fn a_flood_of_short_connections_to_a_blocking_server_moves_to_the_overlay() {
+    let test = Test::exclusive();
+    let [client, server] = test.pair();
+    server.serve_by(81, Accept::Blocking);
+    let held = Held::open(&client, &server, server.at(81), Path::Lane);
+    eventually("the listener to leave the lane", || {
+        let last = client.connect_many(server.at(81), 1500).pop().unwrap();
+        check(last.path() == Path::Overlay, last)
+    });
+    assert!(
+        test.hostlane(&format!("explain client {}", server.at(81))).success().contains("short-connections")
+    );
+    held.assert_alive();
+    assert!(
+        client.connect_many(server.at(80), 1500).iter().all(|connection| connection.path() == Path::Lane)
+    );
+}

@@ -33,7 +33,7 @@ pub struct Guard {
     /// Takes a descriptor, and gives back the socket's cookie.
     pub listeners: Map<Seat, u64>,
     pub companions: Map<Seat, u64>,
-    pub arrivals: Map<Seat, u64>,
+    pub arrivals: Map<Seat, records::Arrivals>,
     seat_program: PathBuf,
 }
 

@@ -41,6 +41,12 @@ records! {
         pub reserved: u16,
     }
 
+    pub struct Arrivals {
+        pub arrived: u64,
+        pub closed: u64,
+        pub brief: u64,
+    }
+
     pub struct Usage {
         pub dialed: u64,
         pub accepted: u64,

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use super::Guard;
-use super::records::{Role, Tag};
+use super::records::{Arrivals, Role, Tag};
 use crate::control::CompanionSpec;
 use crate::socket::set_option;
 
@@ -40,7 +40,7 @@ impl Guard {
             ..Tag::default()
         };
         self.tags.insert(&socket.as_raw_fd(), &tag)?;
-        self.arrivals.insert(&spec.seat, &0)?;
+        self.arrivals.insert(&spec.seat, &Arrivals::default())?;
         self.companions.insert(&spec.seat, &(socket.as_raw_fd() as u64))?;
         Ok(socket)
     }

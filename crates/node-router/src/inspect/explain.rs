@@ -72,7 +72,9 @@ pub fn arrival(router: &Router, client: IpAddr, server: SocketAddr, protocol: Pr
     };
     let reason = match statuses.get(&sandbox.id()).filter(|status| status.reason.is_none()) {
         Some(status) => {
-            over_quota(status).or((!status.listeners.iter().any(reaches)).then_some(Reason::NoListener))
+            let rests = router.lane.as_ref().is_ok_and(|lane| lane.is_resting(sandbox.id(), server));
+            let unreached = (!status.listeners.iter().any(reaches)).then_some(Reason::NoListener);
+            over_quota(status).or(unreached).or(rests.then_some(Reason::ShortConnections))
         }
         None => Some(Reason::PeerHeldBack),
     };

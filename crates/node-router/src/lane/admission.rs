@@ -56,6 +56,9 @@ impl Lane {
             return Err(Reason::Quota);
         }
         let door = ledger.doors.leading_to(sandbox.id(), server).ok_or(Reason::NoListener)?;
+        if door.is_resting() {
+            return Err(Reason::ShortConnections);
+        }
         let record = Ticket {
             door: door.id,
             client_node: caller.address.0.into(),
@@ -71,8 +74,11 @@ impl Lane {
             return;
         }
         let admits = |id| ledger.eligible(state, id).is_ok_and(|pod| !self.is_at_quota(pod));
-        let open: HashMap<_, _> =
-            ledger.doors.iter().map(|door| (door.id, (door, admits(door.sandbox)))).collect();
+        let open: HashMap<_, _> = ledger
+            .doors
+            .iter()
+            .map(|door| (door.id, (door, admits(door.sandbox) && !door.is_resting())))
+            .collect();
         ledger.tickets.review(|issued| {
             let ticket = &issued.record;
             if ticket.door == self.probe_door.id {

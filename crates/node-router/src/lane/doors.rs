@@ -8,6 +8,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use hostlane_kernel::control::{Command, CompanionSpec};
@@ -23,6 +24,9 @@ const MAX_DOORS_PER_POD: usize = 32;
 const MAX_COMPANIONS_PER_POD: usize = 512;
 /// For a companion made again when neither keeper nor router kept the first.
 const DEFAULT_BACKLOG: u32 = 4096;
+
+/// How long a listener whose connections are all short is left to the overlay, before it is tried again.
+const REST: Duration = Duration::from_secs(60);
 
 /// Where in its pod a listener is bound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +52,7 @@ pub struct Door {
     pub place: Place,
     /// A program without the shim accepts here, so new connections take the overlay.
     pub withdrawn: bool,
+    found_brief: Option<Instant>,
     seats: BTreeMap<u16, Occupant>,
 }
 
@@ -111,6 +116,7 @@ impl Doors {
             sandbox,
             place: listener.place,
             withdrawn: true,
+            found_brief: None,
             seats: BTreeMap::new(),
         });
 
@@ -150,6 +156,10 @@ impl Doors {
         Some(door)
     }
 
+    pub fn rest(&mut self, lane_port: u16) {
+        self.by_port.entry(lane_port).and_modify(|door| door.found_brief = Some(Instant::now()));
+    }
+
     /// Closes the companions of listeners that have closed, and returns the doors that this left empty.
     pub fn close_vacant(&mut self, keeper: &mut Keeper) -> Vec<u64> {
         self.by_port.values_mut().for_each(|door| door.vacate_closed(&self.guard, keeper));
@@ -175,6 +185,7 @@ impl Doors {
                     ipv6_only: record.ipv6_only != 0,
                 },
                 withdrawn: false,
+                found_brief: None,
                 seats: BTreeMap::new(),
             };
             for index in 0..record.seats {
@@ -210,6 +221,10 @@ impl Doors {
 }
 
 impl Door {
+    pub fn is_resting(&self) -> bool {
+        self.found_brief.is_some_and(|when| when.elapsed() < REST)
+    }
+
     fn occupy(
         &mut self,
         index: u16,

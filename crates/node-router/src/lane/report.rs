@@ -64,6 +64,11 @@ impl Lane {
         self.ledger.lock().fault.clone()
     }
 
+    /// Whether `server` is left to the overlay for now, because its connections are all short.
+    pub fn is_resting(&self, id: SandboxId, server: SocketAddr) -> bool {
+        self.ledger.lock().doors.leading_to(id, server).is_some_and(|door| door.is_resting())
+    }
+
     pub fn has_lsm(&self) -> bool {
         self.lsm
     }

@@ -22,14 +22,14 @@ impl Lane {
             clock.tick().await;
             let state = self.state.read();
             let ledger = &mut *self.ledger.lock();
-            let withdrew = self.hear_keeper(ledger);
+            let heard = self.hear_keeper(ledger);
             if !ledger.keeper.is_connected() {
                 self.revive_keeper(&state, ledger);
             }
             for door in ledger.doors.close_vacant(&mut ledger.keeper) {
                 ledger.tickets.close_door(door);
             }
-            if withdrew || self.a_server_is_at_quota(ledger) {
+            if heard || self.a_server_is_at_quota(ledger) {
                 self.recheck_tickets(&state, ledger);
             }
             if tick == 0 {
@@ -40,23 +40,18 @@ impl Lane {
         }
     }
 
-    /// Whether that withdrew a door.
+    /// Whether that may have shut a door.
     fn hear_keeper(&self, ledger: &mut Ledger) -> bool {
         let Ok((Answer::Findings(findings), _)) = ledger.keeper.call(&Command::Findings, None) else {
             return false;
         };
-        let mut withdrew = false;
-        for Finding::Relayed(seat) in findings {
-            let Some(door) = ledger.doors.withdraw(seat.lane_port()) else { continue };
-            let pod = ledger.pods.get(&door.sandbox).and_then(|pod| pod.sandbox.pod.as_ref());
-            tracing::info!(
-                pod = pod.map(ToString::to_string),
-                listener = %door.place.bound,
-                "a program without the shim accepts from this listener, so it leaves the lane"
-            );
-            withdrew = true;
+        for finding in &findings {
+            match finding {
+                Finding::Relayed(seat) => ledger.withdraw_door(seat.lane_port()),
+                Finding::Brief(seat) => ledger.doors.rest(seat.lane_port()),
+            }
         }
-        withdrew
+        !findings.is_empty()
     }
 
     fn revive_keeper(&self, state: &State, ledger: &mut Ledger) {
@@ -88,5 +83,17 @@ impl Lane {
                 .iter()
                 .filter_map(|door| ledger.pods.get(&door.sandbox))
                 .any(|pod| self.is_at_quota(pod))
+    }
+}
+
+impl Ledger {
+    fn withdraw_door(&mut self, lane_port: u16) {
+        let Some(door) = self.doors.withdraw(lane_port) else { return };
+        let pod = self.pods.get(&door.sandbox).and_then(|pod| pod.sandbox.pod.as_ref());
+        tracing::info!(
+            pod = pod.map(ToString::to_string),
+            listener = %door.place.bound,
+            "a program without the shim accepts from this listener, so it leaves the lane"
+        );
     }
 }

@@ -6,7 +6,7 @@ CHART := deploy/helm/hostlane
 LAB := tests/e2e/lab
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 export HOSTLANE_PROFILE ?= release
-test test-unit test-e2e test-families: HOSTLANE_PROFILE := quick
+test test-unit test-e2e test-families test-kernel: HOSTLANE_PROFILE := quick
 # One selection of packages everywhere, so that dependencies are compiled once for each profile.
 WORKSPACE = --locked --profile $(HOSTLANE_PROFILE) --workspace
 # Runs a command with the tools that scripts/setup installed.

@@ -35,6 +35,7 @@ pub struct Call {
 pub enum Verdict {
     /// The kernel makes the call, on whatever the descriptor and the memory hold by then.
     Continue,
+    Return(i32),
     Fail(Errno),
 }
 
@@ -102,23 +103,30 @@ impl Filter {
     }
 
     pub fn answer(&self, id: u64, verdict: Verdict) {
-        let (error, flags) = match verdict {
-            Verdict::Continue => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
-            Verdict::Fail(errno) => (-errno.raw_os_error(), 0),
-        };
-        let response = libc::seccomp_notif_resp { id, val: 0, error, flags };
+        let mut response = libc::seccomp_notif_resp { id, val: 0, error: 0, flags: 0 };
+        match verdict {
+            Verdict::Continue => response.flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32,
+            Verdict::Return(value) => response.val = value.into(),
+            Verdict::Fail(errno) => response.error = -errno.raw_os_error(),
+        }
         // SAFETY: the request reads a response. It fails only if nobody waits for one.
         let _ = unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_SEND, &response) };
     }
 
+    /// Gives the caller a new descriptor for `socket`, and returns its number.
+    pub fn give(&self, call: &Call, socket: BorrowedFd<'_>, close_on_exec: bool) -> Result<i32, Errno> {
+        self.add(call, socket, 0, 0, close_on_exec)
+    }
+
     /// Answers the call with a new descriptor for `socket`.
     pub fn answer_with(&self, call: &Call, socket: BorrowedFd<'_>, close_on_exec: bool) -> Result<(), Errno> {
-        self.add(call, socket, libc::SECCOMP_ADDFD_FLAG_SEND, 0, close_on_exec)
+        self.add(call, socket, libc::SECCOMP_ADDFD_FLAG_SEND, 0, close_on_exec).map(drop)
     }
 
     /// Puts `socket` under the descriptor that is the call's first argument.
     pub fn swap(&self, call: &Call, socket: BorrowedFd<'_>, close_on_exec: bool) -> Result<(), Errno> {
         self.add(call, socket, libc::SECCOMP_ADDFD_FLAG_SETFD, call.arguments[0] as u32, close_on_exec)
+            .map(drop)
     }
 
     fn add(
@@ -128,7 +136,7 @@ impl Filter {
         how: u64,
         number: u32,
         close_on_exec: bool,
-    ) -> Result<(), Errno> {
+    ) -> Result<i32, Errno> {
         let addition = libc::seccomp_notif_addfd {
             id: call.id,
             flags: how as u32,
@@ -142,11 +150,11 @@ impl Filter {
 
     /// # Safety
     /// The argument is what the request expects.
-    unsafe fn control<T>(&self, request: libc::Ioctl, argument: &T) -> Result<(), Errno> {
+    unsafe fn control<T>(&self, request: libc::Ioctl, argument: &T) -> Result<i32, Errno> {
         // SAFETY: promised by the caller.
         match unsafe { libc::ioctl(self.0.as_raw_fd(), request, ptr::from_ref(argument)) } {
             -1 => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
-            _ => Ok(()),
+            value => Ok(value),
         }
     }
 }

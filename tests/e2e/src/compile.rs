@@ -13,7 +13,13 @@ pub fn compile_c(compiler: &str, flags: &str, sources: &[impl AsRef<str>]) -> Ve
 /// The program is static.
 pub fn compile_go(source: &str) -> Vec<u8> {
     let mut command = Command::new("go");
-    command.env("CGO_ENABLED", "0").args(["build", "-ldflags=-s -w"]);
+    // As for the lab's own programs, so that the standard library is compiled once.
+    command.env("CGO_ENABLED", "0").args([
+        "build",
+        "-trimpath",
+        "-gcflags=all=-dwarf=false",
+        "-ldflags=-s -w",
+    ]);
     product(command, &[source])
 }
 

@@ -33,7 +33,7 @@ const SIGNAL_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 25_000_000 };
 
 #[derive(Default)]
 pub struct Listeners {
-    /// By process, descriptor and cookie.
+    /// By process, descriptor and inode.
     known: Mutex<HashMap<(u32, i32, u64), Arc<Listener>>>,
     /// Held from seeing a connection to taking it, so that no thread here blocks in `accept`.
     turn: Mutex<()>,
@@ -71,9 +71,9 @@ impl Listeners {
     }
 
     pub fn forget_closed(&self) {
-        self.known.lock().retain(|&(_, descriptor, cookie), listener| {
-            listener.process.copy_of(descriptor).is_some_and(|now| sockopt::socket_cookie(now) == Ok(cookie))
-        });
+        self.known
+            .lock()
+            .retain(|&(_, descriptor, inode), listener| listener.process.holds(descriptor, inode));
     }
 
     pub(super) fn serve(&self, trap: &Trap) -> Option<Outcome> {
@@ -93,7 +93,11 @@ impl Listeners {
         let began = Instant::now();
         loop {
             match listener.take(trap, &own, &self.turn) {
-                Ok(connection) => return Some(listener.deliver(trap, connection, flags)),
+                Ok(connection) => {
+                    // The program may close the listener and bind again as soon as it has its answer.
+                    drop(own);
+                    return Some(listener.deliver(trap, connection, flags));
+                }
                 Err(Errno::AGAIN) if is_patient(&own, began)? => {}
                 Err(Errno::AGAIN) => return Some(Outcome::Answer(Verdict::Fail(Errno::AGAIN))),
                 Err(_) => return None,
@@ -106,7 +110,7 @@ impl Listeners {
     }
 
     fn find(&self, trap: &Trap, own: &OwnedFd) -> Option<Arc<Listener>> {
-        let key = (trap.process.id, trap.descriptor(), sockopt::socket_cookie(own).ok()?);
+        let key = (trap.process.id, trap.descriptor(), process::inode(own)?);
         let mut known = self.known.lock();
         if !known.contains_key(&key) {
             let listens = sockopt::socket_protocol(own) == Ok(Some(ipproto::TCP))
@@ -180,11 +184,23 @@ impl Listener {
     fn deliver(&self, trap: &Trap, connection: Connection, flags: i32) -> Outcome {
         let delivered = write_peer(trap, connection.peer).and_then(|()| {
             ioctl_fionbio(&connection.socket, flags & libc::SOCK_NONBLOCK != 0)?;
-            trap.filter.answer_with(&trap.call, connection.socket.as_fd(), flags & libc::SOCK_CLOEXEC != 0)
+            let (socket, close_on_exec) = (connection.socket.as_fd(), flags & libc::SOCK_CLOEXEC != 0);
+            // Answering in the same step is quicker, but the copy here then outlives the answer. That would
+            // keep the socket in the epoll set of a program that, unlike Go, closes it without unregistering.
+            match trap.process.is_go {
+                true => {
+                    trap.filter.answer_with(&trap.call, socket, close_on_exec).map(|()| Outcome::Answered)
+                }
+                false => trap
+                    .filter
+                    .give(&trap.call, socket, close_on_exec)
+                    .map(|number| Outcome::Answer(Verdict::Return(number))),
+            }
         });
-        let Err(errno) = delivered else { return Outcome::Answered };
-        self.state.lock().undelivered.push(connection);
-        Outcome::Answer(Verdict::Fail(errno))
+        delivered.unwrap_or_else(|errno| {
+            self.state.lock().undelivered.push(connection);
+            Outcome::Answer(Verdict::Fail(errno))
+        })
     }
 
     /// `None` when the kernel should have the call, which it then interrupts or restarts as usual.
@@ -231,7 +247,7 @@ fn offer_direct(trap: &Trap, state: &mut State) {
 /// Go's runtime is known to shrug off an event for a socket that it has closed.
 fn mirror(process: &Process, own: &OwnedFd, companion: &OwnedFd) -> Option<()> {
     let edge = EventFlags::IN | EventFlags::ET;
-    let registrations = process.is_go.then(|| process.uses_of(own))??.registrations;
+    let registrations = process.is_go.then(|| process.uses_of(process::inode(own)?))??.registrations;
     let registration =
         registrations.iter().find(|it| EventFlags::from_bits_retain(it.events).contains(edge))?;
     let added = epoll::add(

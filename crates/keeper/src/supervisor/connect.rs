@@ -17,7 +17,7 @@ use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::io::Errno;
 use rustix::net::{self, ipproto, sockopt};
 
-use super::{Outcome, Trap};
+use super::{Outcome, Trap, process};
 
 /// `None` is the overlay, and leaves the program's socket as it was.
 pub fn serve(trap: &Trap) -> Option<Outcome> {
@@ -77,9 +77,12 @@ fn is_fresh_tcp(own: &OwnedFd, destination: Endpoint) -> bool {
 
 /// A copy of the descriptor, or its place in an epoll set, would stay with the old socket.
 fn is_unentangled(trap: &Trap, own: &OwnedFd) -> bool {
-    trap.process.is_go
-        || (trap.process.uses_of(own))
-            .is_some_and(|uses| uses.descriptors == 1 && uses.registrations.is_empty() && !uses.is_partial)
+    let is_alone = || {
+        let (inode, process) = (process::inode(own)?, trap.process);
+        let uses = process.uses_of(inode).filter(|uses| !uses.is_partial && uses.registrations.is_empty())?;
+        Some(uses.descriptors == 1 && !process.shares_with_kin(trap.call.thread, trap.descriptor(), inode))
+    };
+    trap.process.is_go || is_alone() == Some(true)
 }
 
 /// Sends the SYN without waiting, and leaves the socket with `flags`.

@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use hostlane_kernel::mapped::Mapped;
 use hostlane_kernel::seccomp::{CALL_WORDS, Filter, Verdict};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 /// Calls that wait, each on a thread: for the router, or in a blocking `accept`.
 const MAX_SET_ASIDE: usize = 64;
@@ -29,8 +30,14 @@ pub struct Journal {
 pub struct Entry<'a>(&'a AtomicU64);
 
 impl Journal {
+    /// A journal that cannot be stored is kept in memory: the calls must be answered regardless.
     pub fn open(path: &Path) -> io::Result<Self> {
-        let mut file = File::options().read(true).append(true).create(true).mode(0o600).open(path)?;
+        let stored = File::options().read(true).append(true).create(true).mode(0o600).open(path);
+        let in_memory = |_| Self::in_file(path, memfd_create("journal", MemfdFlags::CLOEXEC)?.into());
+        stored.and_then(|file| Self::in_file(path, file)).or_else(in_memory)
+    }
+
+    fn in_file(path: &Path, mut file: File) -> io::Result<Self> {
         // Written out, so that a full disk fails here and not in the mapping.
         file.write_all(&vec![0; Words::SIZE.saturating_sub(file.metadata()?.len() as usize)])?;
         Ok(Self { path: path.into(), words: Words::of(&file)?, file })

@@ -11,6 +11,7 @@ mod process;
 
 use std::collections::HashMap;
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, Scope};
@@ -119,10 +120,12 @@ impl Supervisor {
     fn serve(&self, call: Call, process: &Arc<Process>, may_wait: bool) -> bool {
         let outcome = self.lane.get().filter(|_| !process.is_shimmed).and_then(|lane| {
             let trap = Trap { call, process, filter: &self.filter, lane, retired: &self.retired, may_wait };
-            match call.number {
+            let serve = || match call.number {
                 libc::SYS_connect => connect::serve(&trap),
                 _ => self.listeners.serve(&trap),
-            }
+            };
+            // Without this thread, the container's every connect would hang.
+            catch_unwind(AssertUnwindSafe(serve)).ok()?
         });
         match outcome.unwrap_or(Outcome::Answer(Verdict::Continue)) {
             Outcome::Answer(verdict) => self.filter.answer(call.id, verdict),

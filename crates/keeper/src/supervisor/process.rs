@@ -71,7 +71,7 @@ impl Process {
     }
 
     pub fn copy_of(&self, descriptor: i32) -> Option<OwnedFd> {
-        pidfd_getfd(&self.handle, descriptor, PidfdGetfdFlags::empty()).ok()
+        (descriptor >= 0).then(|| pidfd_getfd(&self.handle, descriptor, PidfdGetfdFlags::empty()).ok())?
     }
 
     pub fn closes_on_exec(&self, descriptor: i32) -> Option<bool> {
@@ -79,9 +79,22 @@ impl Process {
         Some(self.is_go || flags()? & libc::O_CLOEXEC != 0)
     }
 
-    pub fn uses_of(&self, socket: &OwnedFd) -> Option<Uses> {
-        let inode = rustix::fs::fstat(socket).ok()?.st_ino;
-        let name = format!("socket:[{inode}]");
+    /// Unlike a copy, the question does not keep the socket open for a moment.
+    pub fn holds(&self, descriptor: i32, inode: u64) -> bool {
+        holds(self.id, descriptor, inode)
+    }
+
+    /// Whether its parent or one of the thread's children has the socket too, as `fork` leaves it.
+    pub fn shares_with_kin(&self, thread: u32, descriptor: i32, inode: u64) -> bool {
+        let own = status(thread).unwrap_or_default();
+        let children =
+            fs::read_to_string(format!("/proc/{}/task/{thread}/children", self.id)).unwrap_or_default();
+        let kin = field(&own, "PPid:").into_iter().chain(children.split_whitespace()).flat_map(str::parse);
+        kin.take(MAX_DESCRIPTORS_SEARCHED).any(|relative| holds(relative, descriptor, inode))
+    }
+
+    pub fn uses_of(&self, inode: u64) -> Option<Uses> {
+        let name = socket_name(inode);
         let (mut entries, mut uses) = (fs::read_dir(format!("/proc/{}/fd", self.id)).ok()?, Uses::default());
         for entry in entries.by_ref().take(MAX_DESCRIPTORS_SEARCHED).flatten() {
             let target = fs::read_link(entry.path()).unwrap_or_default().into_os_string();
@@ -98,6 +111,19 @@ impl Process {
     fn describe(&self, descriptor: i32) -> Option<String> {
         fs::read_to_string(format!("/proc/{}/fdinfo/{descriptor}", self.id)).ok()
     }
+}
+
+pub fn inode(socket: &OwnedFd) -> Option<u64> {
+    Some(rustix::fs::fstat(socket).ok()?.st_ino)
+}
+
+fn socket_name(inode: u64) -> String {
+    format!("socket:[{inode}]")
+}
+
+fn holds(process: u32, descriptor: i32, inode: u64) -> bool {
+    fs::read_link(format!("/proc/{process}/fd/{descriptor}"))
+        .is_ok_and(|target| target.as_os_str() == &*socket_name(inode))
 }
 
 /// Whether a signal waits that would interrupt the thread. True also if the thread has ended.

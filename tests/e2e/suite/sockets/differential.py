@@ -92,12 +92,13 @@ class Sequence:
         with socket.socket(self.family, socket.SOCK_DGRAM) as it:
             self.namespace = it.getsockopt(SOL_SOCKET, SO_NETNS_COOKIE, 8)
 
-    def run(self, steps: int) -> None:
+    def run(self, steps: int, without: list[str]) -> None:
         weights: dict[Callable[[socket.socket], object], int] = {
             self.create: 8, self.connect: 8, self.listen: 2, self.accept: 6, self.exchange: 4, self.bind: 1,
             self.set_option: 8, self.get_options: 4, self.set_flags: 3, self.describe: 4, self.shutdown: 1,
             self.close: 4, self.duplicate: 2, self.watch: 5, self.events: 3, self.fork: 1, self.squeeze: 1,
         }  # fmt: skip
+        weights = {step: weights[step] for step in weights if step.__name__ not in without}
         for _ in range(steps):
             if not self.fds:
                 self.fds.append(socket.socket(self.family).detach())
@@ -273,12 +274,12 @@ def in_child(work: Callable[[], object]) -> object:
         return json.load(result)
 
 
-def trace(seed: int, steps: int, own: str, partner: str) -> object:
+def trace(seed: int, steps: int, own: str, partner: str, without: list[str]) -> object:
     """The record, and how many of the sockets in it were the node's."""
 
     def work() -> object:
         sequence = Sequence(seed, own, partner)
-        sequence.run(steps)
+        sequence.run(steps, without)
         return sequence.record, sequence.host_sockets
 
     return in_child(work)

@@ -155,19 +155,29 @@ CASE(no_event_follows_the_end_of_a_listener)
 	stays_quiet_after(by_removal);
 }
 
-CASE(a_closed_listener_refuses_and_its_successor_answers_at_once)
+static void refuses_once_ended(bool by_shutdown)
 {
 	int port = 0;
-	for (int round = 0; round < 4; round++) {
+	for (int round = 0; round < 3; round++) {
 		int fd = tcp(SOCK_NONBLOCK);
 		set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
 		port = port_of(local_address(listen_on(fd, wildcard(port))));
 		int epoll = watch(fd, EPOLLIN);
 		invite_to(fd);
 		CHECK(next_events(epoll, PATIENCE_MS) == EPOLLIN && echoes(take(fd)));
-		CHECK((round % 2 ? shutdown(fd, SHUT_RD) : close(fd)) == 0);
+		CHECK((by_shutdown ? shutdown(fd, SHUT_RD) : close(fd)) == 0);
 		CHECK(invite(port) == ECONNREFUSED);
 	}
+}
+
+CASE(a_closed_listener_refuses_and_its_successor_answers_at_once)
+{
+	refuses_once_ended(false);
+}
+
+CASE(a_listener_that_is_shut_down_refuses)
+{
+	refuses_once_ended(true);
 }
 
 CASE(listeners_bound_to_one_address)

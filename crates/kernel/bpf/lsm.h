@@ -1,4 +1,5 @@
 // What only BPF LSM can refuse. A kernel without it loads the guard without these programs.
+// They see the calls of every process on the node, and let those on untagged sockets pass.
 #pragma once
 
 #include <linux/sockios.h>
@@ -80,17 +81,15 @@ static __always_inline int hide_interfaces(__u64 *arguments)
 	return tag_of_socket(bpf_sock_from_file((struct file *)arguments[0])) ? refuse(EPERM) : ALLOW;
 }
 
-// File hooks run for the caller's cgroup, not the socket's, so these two hang on the node's root.
-
 SEC("lsm_cgroup/file_ioctl")
-int node_ioctl(__u64 *arguments)
+int forbid_ioctl(__u64 *arguments)
 {
 	return hide_interfaces(arguments);
 }
 
 // Linux 6.8 split this hook from the one above.
 SEC("lsm_cgroup/file_ioctl_compat")
-int node_ioctl32(__u64 *arguments)
+int forbid_ioctl32(__u64 *arguments)
 {
 	return hide_interfaces(arguments);
 }

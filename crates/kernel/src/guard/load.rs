@@ -11,8 +11,6 @@ use super::{Guard, SEAT_PROGRAM, map_path, program_path};
 use crate::host::Site;
 
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guard.bpf.o"));
-/// Programs with this prefix watch every process on the node; the rest, only the keeper's sockets.
-const NODE_WIDE_PREFIX: &str = "node_";
 
 /// How much of the guard to load, from most to least.
 #[derive(Clone, Copy, PartialEq)]
@@ -49,7 +47,9 @@ fn install(site: &Site, extent: Extent) -> libbpf_rs::Result<()> {
             program.pin(&draft)?;
             fs::rename(draft, pin)?;
         } else {
-            let cgroup = if name.starts_with(NODE_WIDE_PREFIX) { &site.node_cgroup } else { &site.cgroup };
+            // Linux runs an LSM program for the caller's cgroup, and the others for the socket's.
+            let cgroup =
+                if program.prog_type() == ProgramType::Lsm { &site.node_cgroup } else { &site.cgroup };
             attach(&program, cgroup, &pin)?;
         }
     }
@@ -65,7 +65,7 @@ fn load_object(pins: &Path, extent: Extent) -> libbpf_rs::Result<Object> {
     for mut program in object.progs_mut() {
         program.set_autoload(match extent {
             Extent::Whole => true,
-            Extent::WithoutIoctl32 => program.name() != "node_ioctl32",
+            Extent::WithoutIoctl32 => program.name() != "forbid_ioctl32",
             Extent::WithoutLsm => program.prog_type() != ProgramType::Lsm,
         });
     }

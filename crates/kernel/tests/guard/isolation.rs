@@ -173,7 +173,7 @@ fn the_nodes_interfaces_are_hidden_exactly_when_the_kernel_has_bpf_lsm() {
     assert_eq!(sockets.each_ref().map(|socket| lists_interfaces(socket.as_fd())), [!lsm; 4]);
     assert!(lists_interfaces(rig.listener.as_ref().unwrap().as_fd()), "a pod's own sockets are left alone");
     if lsm {
-        rig.remove("node_ioctl");
+        rig.remove("forbid_ioctl");
         assert!(lists_interfaces(sockets[0].as_fd()));
     }
 }

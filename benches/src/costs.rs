@@ -6,7 +6,7 @@ use hostlane_e2e::*;
 
 use crate::measure::{Bound, Figure, Placement, compare, quantile};
 use crate::stage::{Network, Stage, on_the_lab, ptp};
-use crate::workloads::CONNECT;
+use crate::workloads::{CONNECT, PING_PONG};
 
 pub fn cni_add(_rounds: u16) -> Vec<Figure> {
     if !on_the_lab() {
@@ -27,12 +27,13 @@ pub fn cni_add(_rounds: u16) -> Vec<Figure> {
 
 pub fn policies_and_services(rounds: u16) -> Vec<Figure> {
     let test = Test::start();
-    let stage =
-        Stage::set(&test, TOOLBOX, &[Network::Host, Network::Overlay, Network::Lane], &[Placement::Across]);
+    let stage = Stage::set(&test, TOOLBOX, &[Network::Lane], &[Placement::Across]);
     let [client, server] = stage.casts[&Network::Lane].across();
     let measure = || {
         await_quiet(&stage);
-        compare(&stage, &CONNECT, Placement::Across, rounds)
+        // A machine's speed drifts between the two halves. Round trips, which no rule touches, gauge that.
+        let rate = |workload| compare(&stage, workload, Placement::Across, 1).series[&Network::Lane].median();
+        quantile(&(0..rounds).map(|_| rate(&CONNECT) / rate(&PING_PONG)).collect::<Vec<_>>(), 0.5)
     };
     let before = measure();
 
@@ -52,7 +53,6 @@ pub fn policies_and_services(rounds: u16) -> Vec<Figure> {
     client.await_path(server.at(20_999), Path::Lane);
     let after = measure();
 
-    let [before, after] = [before, after].map(|comparison| comparison.series[&Network::Lane].median());
     let title = "Connection rate with 1,000 policies and 1,000 Services, against none";
     vec![Figure::new(title, after / before, "x", Bound::AtLeast(0.95))]
 }
@@ -72,8 +72,10 @@ pub fn idle(_rounds: u16) -> Vec<Figure> {
     let [node] = test.pods([node_shell(0)]);
     test.many_pods((0..110).map(|number| pod(&format!("idle-{number}"))));
     let usage = || ["hostlane-router", "hostlane-keeper"].map(|program| node.usage(program));
+    // The kubelet is still reporting the last pods.
+    std::thread::sleep(Duration::from_secs(15));
     let (before, began) = (usage(), Instant::now());
-    std::thread::sleep(Duration::from_secs(10));
+    std::thread::sleep(Duration::from_secs(20));
     let after = usage();
     let seconds: f64 = after.iter().zip(before).map(|(after, before)| after.seconds - before.seconds).sum();
     let memory = after.iter().map(|usage| usage.memory).sum::<u64>() as f64 / f64::from(1 << 20);

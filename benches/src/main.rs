@@ -37,7 +37,7 @@ struct Run {
     /// Run only the benchmarks whose names contain one of these.
     filters: Vec<String>,
     /// How many times each network takes its turn.
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..100))]
+    #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u16).range(1..100))]
     rounds: u16,
     /// The folder for the results.
     #[arg(long, default_value = "target/bench")]
@@ -53,8 +53,8 @@ type Benchmark = fn(u16) -> Vec<Figure>;
 const OTHERS: [(&str, Benchmark); 4] = [
     ("revocation", revocation::measure),
     ("cni-add", costs::cni_add),
-    ("policies-and-services", costs::policies_and_services),
     ("idle", costs::idle),
+    ("policies-and-services", costs::policies_and_services),
 ];
 
 fn main() -> Result<()> {
@@ -72,7 +72,7 @@ fn demo() -> Result<()> {
     let chosen =
         workloads::ALL.iter().filter(|workload| ["iperf3", "redis", "ping-pong"].contains(&workload.name));
     let comparisons: Vec<_> =
-        chosen.map(|workload| compare(&stage, workload, Placement::Across, 9)).collect();
+        chosen.map(|workload| compare(&stage, workload, Placement::Across, 31)).collect();
     println!("\n{}", report::demo(&comparisons));
     ensure!(
         comparisons.iter().all(|comparison| comparison.lane_share() > 0.99),

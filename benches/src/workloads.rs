@@ -1,4 +1,4 @@
-//! The workloads. A turn takes a second at most, so that the networks take many turns.
+//! The workloads. A turn takes about a fifth of a second, so that the networks take many turns.
 
 use std::net::SocketAddr;
 
@@ -81,7 +81,7 @@ fn nginx(server: &str) -> String {
     )
 }
 
-const PING_PONG: Workload = Workload {
+pub const PING_PONG: Workload = Workload {
     name: "ping-pong",
     title: "32-byte ping-pong",
     unit: "round trips/s",
@@ -89,7 +89,7 @@ const PING_PONG: Workload = Workload {
     placements: &[Placement::Across, Placement::Local],
     server: EPOLL,
     route: Route::Direct,
-    turn: |client, address, _| load(client, &format!("exchange {address} 8000")),
+    turn: |client, address, _| load(client, &format!("exchange {address} 2000")),
     targets: PERSISTENT,
 };
 
@@ -97,7 +97,7 @@ pub const CONNECT: Workload = Workload {
     name: "connect-serial",
     title: "connect, one at a time",
     unit: "connections/s",
-    turn: |client, address, _| load(client, &format!("exchange {address} 2000 --reconnect")),
+    turn: |client, address, _| load(client, &format!("exchange {address} 500 --reconnect")),
     targets: SETUP,
     ..PING_PONG
 };
@@ -119,7 +119,7 @@ pub const ALL: &[Workload] = &[
         title: "redis-benchmark GET",
         unit: "requests/s",
         server: REDIS,
-        turn: |client, address, _| redis(client, address, 25_000, true),
+        turn: |client, address, _| redis(client, address, 8000, true),
         ..PING_PONG
     },
     Workload {
@@ -127,7 +127,7 @@ pub const ALL: &[Workload] = &[
         title: "memcached get",
         server: MEMCACHED,
         turn: |client, address, _| {
-            load(client, &format!("exchange {address} 20000 --clients 8 --protocol memcached"))
+            load(client, &format!("exchange {address} 6400 --clients 8 --protocol memcached"))
         },
         ..REQUESTS
     },
@@ -135,14 +135,14 @@ pub const ALL: &[Workload] = &[
         name: "nginx-1k",
         title: "nginx, 1 KB",
         server: NGINX,
-        turn: |client, address, _| ab(client, 12_000, &format!("http://{address}/1k")),
+        turn: |client, address, _| ab(client, 2500, &format!("http://{address}/1k")),
         ..REQUESTS
     },
     Workload {
         name: "nginx-1m",
         title: "nginx, 1 MB",
         server: NGINX,
-        turn: |client, address, _| ab(client, 400, &format!("http://{address}/1m")),
+        turn: |client, address, _| ab(client, 150, &format!("http://{address}/1m")),
         ..REQUESTS
     },
     Workload {
@@ -158,7 +158,7 @@ pub const ALL: &[Workload] = &[
         name: "connect-64",
         title: "connect, 64 at once",
         placements: ACROSS,
-        turn: |client, address, _| load(client, &format!("exchange {address} 3200 --reconnect --clients 64")),
+        turn: |client, address, _| load(client, &format!("exchange {address} 1280 --reconnect --clients 64")),
         ..CONNECT
     },
     Workload {
@@ -172,7 +172,7 @@ pub const ALL: &[Workload] = &[
         name: "redis-reconnect",
         title: "redis, a connection per GET",
         server: REDIS,
-        turn: |client, address, _| redis(client, address, 2000, false),
+        turn: |client, address, _| redis(client, address, 600, false),
         targets: SETUP,
         ..REQUESTS
     },
@@ -181,7 +181,7 @@ pub const ALL: &[Workload] = &[
         title: "memcached, a connection per get",
         server: MEMCACHED,
         turn: |client, address, _| {
-            load(client, &format!("exchange {address} 2000 --clients 8 --protocol memcached --reconnect"))
+            load(client, &format!("exchange {address} 640 --clients 8 --protocol memcached --reconnect"))
         },
         targets: SETUP,
         ..REQUESTS
@@ -199,6 +199,10 @@ pub const ALL: &[Workload] = &[
         title: "connect to a blocking server",
         placements: ACROSS,
         server: BLOCKING,
+        turn: |client, address, round| {
+            // The first turn is long enough for hostlane to learn that these connections are short.
+            load(client, &format!("exchange {address} {} --reconnect", if round == 0 { 3000 } else { 500 }))
+        },
         targets: NO_WORSE,
         ..CONNECT
     },
@@ -206,7 +210,7 @@ pub const ALL: &[Workload] = &[
         name: "connect-process",
         title: "a process per connection",
         placements: ACROSS,
-        turn: |client, address, _| load(client, &format!("spawn 150 {LOAD} load sweep {address} 1")),
+        turn: |client, address, _| load(client, &format!("spawn 50 {LOAD} load sweep {address} 1")),
         targets: NO_WORSE,
         ..CONNECT
     },
@@ -239,7 +243,7 @@ pub const ALL: &[Workload] = &[
         unit: "processes/s",
         placements: ACROSS,
         route: Route::OptedOut,
-        turn: |client, _, _| load(client, "spawn 500 /bin/true"),
+        turn: |client, _, _| load(client, "spawn 150 /bin/true"),
         targets: NO_WORSE,
         ..CONNECT
     },
@@ -248,7 +252,7 @@ pub const ALL: &[Workload] = &[
         title: "Go, one stream",
         unit: "Gbit/s",
         server: GO,
-        turn: |client, address, _| go(client, &format!("stream {address} 10000")),
+        turn: |client, address, _| go(client, &format!("stream {address} 1500")),
         ..REQUESTS
     },
     Workload {
@@ -256,7 +260,7 @@ pub const ALL: &[Workload] = &[
         title: "Go, 32-byte ping-pong",
         placements: ACROSS,
         server: GO,
-        turn: |client, address, _| go(client, &format!("exchange {address} 8000")),
+        turn: |client, address, _| go(client, &format!("exchange {address} 2000")),
         ..PING_PONG
     },
     Workload {
@@ -264,7 +268,7 @@ pub const ALL: &[Workload] = &[
         title: "Go, connect one at a time",
         placements: ACROSS,
         server: GO,
-        turn: |client, address, _| go(client, &format!("reconnect {address} 2000")),
+        turn: |client, address, _| go(client, &format!("reconnect {address} 400")),
         targets: &[(Network::Overlay, 1.0)],
         ..CONNECT
     },
@@ -290,7 +294,7 @@ fn number_after(output: &str, label: &str) -> f64 {
 
 fn iperf3(client: &Pod, address: SocketAddr, _: u16) -> Sample {
     let output = client.sh(&format!(
-        "exec iperf3 --json --time 1 --client {} --port {}",
+        "exec iperf3 --json --bytes 256M --client {} --port {}",
         address.ip(),
         address.port()
     ));
@@ -324,14 +328,14 @@ fn proxy(client: &Pod, address: SocketAddr, round: u16) -> Sample {
         ]);
         client.await_listener(15081);
     }
-    ab(client, 2000, "http://127.0.0.1:15081/1k")
+    ab(client, 500, "http://127.0.0.1:15081/1k")
 }
 
 fn pgbench(client: &Pod, address: SocketAddr, _: u16) -> Sample {
     let output = client.sh(&format!(
-        "exec /usr/lib/postgresql/*/bin/pgbench -S -n -M prepared -c 4 -t 2000 -U bench -h {} -p {} postgres",
+        "exec /usr/lib/postgresql/*/bin/pgbench -S -n -M prepared -c 4 -t 400 -U bench -h {} -p {} postgres",
         address.ip(),
         address.port()
     ));
-    Sample { operations: 8000.0, rate: number_after(&output, "tps ="), p99: None }
+    Sample { operations: 1600.0, rate: number_after(&output, "tps ="), p99: None }
 }

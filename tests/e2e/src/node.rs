@@ -7,6 +7,7 @@ use serde_json::json;
 
 use crate::agent::Module;
 use crate::pod::Pod;
+use crate::release::Undo;
 use crate::wait::{PATIENCE, check, within};
 
 static NODE: Module = Module { name: "node", source: include_str!("agent/node.py"), imports: &[] };
@@ -39,6 +40,15 @@ impl Pod {
             let grown: Vec<_> = grown.collect();
             check(grown.is_empty(), grown)
         });
+    }
+
+    /// Leaves no room in one of the guard's maps.
+    #[track_caller]
+    pub fn fill_map(&self, name: &'static str) -> Undo<'_> {
+        let stuff = move |full: bool| self.call::<u64>(&NODE, "stuff", json!({"name": name, "full": full}));
+        let added = stuff(true);
+        assert!(added > 0, "nothing went into {name}");
+        Undo::by(move || assert_eq!(stuff(false), added))
     }
 
     /// The node's processes of a program, such as `hostlane-keeper`.

@@ -119,3 +119,17 @@ fn past_the_lane_ports_or_a_pods_sockets_connections_take_the_overlay() {
     let paths: Vec<_> = (100..130).map(reach).collect();
     assert!(paths.contains(&Path::Lane) && paths[16..] == [Path::Overlay; 14], "{paths:?}");
 }
+
+#[test]
+fn with_a_map_full_new_destinations_take_the_overlay_until_there_is_room() {
+    let scene = Scene::set();
+    scene.ride_out(|| {
+        for (port, (node, map)) in (81..).zip([(0, "grants"), (0, "routes"), (1, "tickets")]) {
+            scene.server.serve(port);
+            let full = scene.shells[node].fill_map(map);
+            assert_eq!(scene.client.connect(scene.server.at(port)).path(), Path::Overlay, "{map}");
+            drop(full);
+            scene.client.await_path(scene.server.at(port), Path::Lane);
+        }
+    });
+}

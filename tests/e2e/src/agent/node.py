@@ -9,7 +9,7 @@ from pathlib import Path
 
 ROOT = Path("/proc/1/root")
 SYS_BPF = {"x86_64": 321, "aarch64": 280}[platform.machine()]
-MAP_GET_NEXT_KEY, OBJ_GET = 4, 7
+MAP_UPDATE_ELEM, MAP_DELETE_ELEM, MAP_GET_NEXT_KEY, OBJ_GET = 2, 3, 4, 7
 HASH_MAPS = {1, 5, 9, 10, 11, 13, 18}
 libc = ctypes.CDLL(None)
 
@@ -18,10 +18,28 @@ def bpf(command: int, attributes: bytes) -> int:
     return int(libc.syscall(SYS_BPF, command, attributes, len(attributes)))
 
 
+def open_pin(pin: Path) -> int:
+    path = ctypes.create_string_buffer(bytes(pin))
+    return bpf(OBJ_GET, struct.pack("QII", ctypes.addressof(path), 0, 0))
+
+
+def stuff(name: str, full: bool) -> int:
+    """Fills one of the guard's maps with entries that mean nothing, or takes them out."""
+    descriptor = open_pin(next(ROOT.glob(f"sys/fs/bpf/hostlane/v1/**/{name}")))
+    key, value = ctypes.create_string_buffer(512), ctypes.create_string_buffer(512)
+    pointers = ctypes.addressof(key), ctypes.addressof(value) if full else 0
+    request, count = struct.pack("QQQQ", descriptor, *pointers, 0), 0
+    with open(descriptor, "rb"):
+        while True:
+            key.raw = struct.pack("II", count, 0xFFFF_FFFF)
+            if bpf(MAP_UPDATE_ELEM if full else MAP_DELETE_ELEM, request) != 0:
+                return count
+            count += 1
+
+
 def count_entries(pin: Path) -> int | None:
     """None for whatever is not a map whose entries come and go."""
-    path = ctypes.create_string_buffer(bytes(pin))
-    descriptor = bpf(OBJ_GET, struct.pack("QII", ctypes.addressof(path), 0, 0))
+    descriptor = open_pin(pin)
     with open(descriptor, "rb"):
         lines = Path(f"/proc/self/fdinfo/{descriptor}").read_text().splitlines()
         if (

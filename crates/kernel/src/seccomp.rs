@@ -1,4 +1,4 @@
-//! The seccomp filter that traps `connect` and `accept`, and the descriptor on which they are answered.
+//! The seccomp filter that traps `connect`, `listen` and `accept`, and the descriptor on which they are answered.
 
 use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -166,7 +166,7 @@ impl AsFd for Filter {
 }
 
 /// Any other filter's refusal outranks both of this one's results, so it allows nothing new.
-fn instructions() -> [sock_filter; 12] {
+fn instructions() -> [sock_filter; 13] {
     let statement = |code: u32, k: u32| sock_filter { code: code as u16, jt: 0, jf: 0, k };
     let load = |offset: usize| statement(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset as u32);
     let finish = |action: u32| statement(libc::BPF_RET | libc::BPF_K, action);
@@ -177,9 +177,10 @@ fn instructions() -> [sock_filter; 12] {
     };
     [
         load(offset_of!(seccomp_data, arch)),
-        skip(NATIVE_ARCHITECTURE.into(), 0, 8),
+        skip(NATIVE_ARCHITECTURE.into(), 0, 9),
         load(offset_of!(seccomp_data, nr)),
-        skip(libc::SYS_connect, 7, 0),
+        skip(libc::SYS_connect, 8, 0),
+        skip(libc::SYS_listen, 7, 0),
         skip(libc::SYS_accept4, 6, 0),
         skip(libc::SYS_accept, 5, 0),
         // The guard cannot watch an MPTCP listener. Go asks for one by default, and falls back to TCP.

@@ -47,8 +47,8 @@ struct Listener {
 #[derive(Default)]
 struct State {
     companion: Option<Arc<OwnedFd>>,
-    /// The companion is in the program's epoll set.
-    is_mirrored: bool,
+    /// Whether the companion is in the program's epoll set. `None` until that has been tried.
+    is_mirrored: Option<bool>,
     /// The keeper has been told to stop ringing, and has not rung since.
     is_direct: bool,
     /// The lane will never reach this listener.
@@ -76,7 +76,23 @@ impl Listeners {
             .retain(|&(_, descriptor, inode), listener| listener.process.holds(descriptor, inode));
     }
 
-    pub(super) fn serve(&self, trap: &Trap) -> Option<Outcome> {
+    /// Opens the companion now, or clients that come before the first `accept` would stay on the overlay.
+    /// The call then continues, and the kernel gives its own answer.
+    pub(super) fn listen(&self, trap: &Trap) -> Option<Outcome> {
+        let own = trap.process.copy_of(trap.descriptor())?;
+        let is_pods = socket::netns_cookie(&own).ok()? == trap.lane.board()?.netns_cookie();
+        if !is_pods || name_of(&own).is_none() || trap.lane.router_is_away() {
+            return None;
+        }
+        if !trap.may_wait {
+            return Some(Outcome::MustWait);
+        }
+        net::listen(&own, trap.call.arguments[1] as i32).ok()?;
+        self.find(trap, &own)?.attach(trap, &own);
+        None
+    }
+
+    pub(super) fn accept(&self, trap: &Trap) -> Option<Outcome> {
         let flags = if trap.call.number == libc::SYS_accept4 { trap.call.arguments[3] as i32 } else { 0 };
         let own = trap.process.copy_of(trap.descriptor())?;
         let listener =
@@ -146,7 +162,7 @@ impl Listener {
         let Some(companion) = companion.filter(|companion| cookie(companion) != held) else { return };
         let [from, to] = [own, &companion].map(|socket| Borrowed(socket.as_fd()));
         Options::that_differ(from, to).copy(from, to);
-        (state.is_mirrored, state.is_direct) = (mirror(trap.process, own, &companion).is_some(), false);
+        (state.is_mirrored, state.is_direct) = (None, false);
         state.companion = Some(Arc::new(companion));
     }
 
@@ -155,7 +171,9 @@ impl Listener {
         if let Some(connection) = state.undelivered.pop() {
             return Ok(connection);
         }
-        if state.is_mirrored {
+        if let Some(companion) = &state.companion
+            && *state.is_mirrored.get_or_insert_with(|| mirror(trap.process, own, companion).is_some())
+        {
             offer_direct(trap, state);
         }
         let companion = state.companion.as_deref().unwrap_or(own);

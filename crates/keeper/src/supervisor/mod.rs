@@ -122,7 +122,8 @@ impl Supervisor {
             let trap = Trap { call, process, filter: &self.filter, lane, retired: &self.retired, may_wait };
             let serve = || match call.number {
                 libc::SYS_connect => connect::serve(&trap),
-                _ => self.listeners.serve(&trap),
+                libc::SYS_listen => self.listeners.listen(&trap),
+                _ => self.listeners.accept(&trap),
             };
             // Without this thread, the container's every connect would hang.
             catch_unwind(AssertUnwindSafe(serve)).ok()?

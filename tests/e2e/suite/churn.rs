@@ -38,11 +38,11 @@ fn pods_that_used_the_lane_leave_nothing_behind() {
     let before = shells.each_ref().map(Pod::inventory);
     assert!(before[0].keys().any(|name| name.starts_with("map ")), "no pinned map was found: {before:?}");
     let opened_on_the_overlay = hub.counters().connections;
-    let count = scale(20, 200);
+    let count = 200;
     churn(&test, count, spec, inspect);
     assert!(hub.counters().connections - opened_on_the_overlay < 2 * count as u64, "the lane went unused");
     // A departed client's ticket stays for 130 s, or until its listener closes. Only the long form waits.
-    if count <= BATCH {
+    if scale(0, 1) == 0 {
         hub.stop_serving(80);
     }
     for (shell, before) in shells.iter().zip(&before) {

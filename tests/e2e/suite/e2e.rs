@@ -20,7 +20,6 @@ mod revocation;
 mod scene;
 mod seccomp;
 mod services;
-mod soak;
 mod sockets;
 
 /// Picks this suite's count for a test that `endurance` repeats at length.

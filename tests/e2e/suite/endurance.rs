@@ -1,4 +1,4 @@
-//! The tests of `e2e` that repeat something, with their full counts.
+//! The tests of `e2e` that repeat something, with their full counts, and the soak.
 
 mod churn;
 mod restarts;

@@ -145,3 +145,14 @@ fn no_connection_outlives_any_of_a_hundred_denials_under_constant_reconnecting()
     }
     in_parallel(clients, |(client, _)| client.call::<()>(&FLIPS, "stop", json!({})));
 }
+
+#[test]
+fn fifteen_thousand_lane_connections_are_held_at_once_and_all_revoked() {
+    let test = Test::exclusive();
+    let [client, server] = test.pair();
+    client.await_path(server.at(80), Path::Lane);
+    let crowd = Crowd::between(&client, &server);
+    assert_eq!(crowd.gather(15_000), 15_000);
+    test.policy("deny", json!({"podSelector": {}}));
+    crowd.await_cut();
+}

@@ -1,8 +1,6 @@
-//! Many connections, one after another and all at once.
+//! A million connections, one after another.
 
 use hostlane_e2e::*;
-
-use crate::scale;
 
 const PROGRAMS: [&str; 2] = ["hostlane-router", "hostlane-keeper"];
 
@@ -40,7 +38,7 @@ fn memory_descriptors_and_maps_stay_flat_under_connections_and_pod_churn() {
     batch();
     let (inventories, memory_before, counters) =
         (shells.each_ref().map(Pod::inventory), memory(), client.counters());
-    let count = scale(BATCH, 1_000_000);
+    let count = 1_000_000;
     (0..count / BATCH).for_each(|_| batch());
 
     let on_the_overlay = client.counters().connections - counters.connections;
@@ -49,15 +47,4 @@ fn memory_descriptors_and_maps_stay_flat_under_connections_and_pod_churn() {
     for (before, after) in memory_before.as_flattened().iter().zip(memory().as_flattened()) {
         assert!(*after < before + (4 << 20), "a process grew from {before} to {after} bytes");
     }
-}
-
-#[test]
-fn fifteen_thousand_lane_connections_are_held_at_once_and_all_revoked() {
-    let test = Test::exclusive();
-    let [client, server] = test.pair();
-    client.await_path(server.at(80), Path::Lane);
-    let crowd = Crowd::between(&client, &server);
-    assert_eq!(crowd.gather(15_000), 15_000);
-    test.policy("deny", json!({"podSelector": {}}));
-    crowd.await_cut();
 }

@@ -110,6 +110,7 @@ impl Listeners {
         loop {
             match listener.take(trap, &own, &self.turn) {
                 Ok(connection) => {
+                    inherit_options(trap, &own, &connection);
                     // The program may close the listener and bind again as soon as it has its answer.
                     drop(own);
                     return Some(listener.deliver(trap, connection, flags));
@@ -243,6 +244,16 @@ impl Listener {
                 ((own | companion).is_empty() && !process::is_signalled(trap.call.thread)).then_some(())
             }
         }
+    }
+}
+
+/// The companion has the options that the listener had at `listen`, which is when Go has set them all.
+fn inherit_options(trap: &Trap, own: &OwnedFd, Connection { socket, peer }: &Connection) {
+    if !trap.process.is_go
+        && trap.lane.mint.guard.tag_of(socket).is_some()
+        && let Some(options) = trap.lane.options_set_on(own, peer.ipv6)
+    {
+        options.inherited().copy(Borrowed(own.as_fd()), Borrowed(socket.as_fd()));
     }
 }
 

@@ -1,36 +1,33 @@
 //! Notices a listener whose connections are all over before they have earned back their doorbells.
 
-use std::time::{Duration, Instant};
-
 use hostlane_kernel::guard::records::Arrivals;
 
-/// The verdict rests on this many doorbells, and only if they came within `WINDOW`. At a lower rate
-/// their cost is too small to matter.
+/// Each verdict rests on this many doorbells.
 const SAMPLE: u64 = 1000;
-const WINDOW: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Brevity {
-    began: Option<(Instant, Arrivals)>,
+    before: Option<Arrivals>,
     doorbells: u64,
 }
 
 impl Brevity {
     /// Notes a doorbell, and says whether the overlay would serve this listener better.
-    pub fn rang(&mut self, now: Instant, arrivals: impl Fn() -> Arrivals) -> bool {
-        let (began, before) = *self.began.get_or_insert_with(|| (now, arrivals()));
+    pub fn rang(&mut self, arrivals: impl Fn() -> Arrivals) -> bool {
+        let before = *self.before.get_or_insert_with(&arrivals);
         self.doorbells += 1;
-        if self.doorbells < SAMPLE && now - began < WINDOW {
+        if self.doorbells < SAMPLE {
             return false;
         }
-        let (doorbells, after) = (std::mem::take(self).doorbells, arrivals());
+        *self = Self::default();
+        let after = arrivals();
         let [arrived, closed, brief] = [
             after.arrived.wrapping_sub(before.arrived),
             after.closed.wrapping_sub(before.closed),
             after.brief.wrapping_sub(before.brief),
         ];
         // The counters are read while connections close, and some connections are still under way.
-        doorbells == SAMPLE && arrived < 2 * SAMPLE && closed >= SAMPLE * 8 / 10 && brief + 2 >= closed
+        arrived < 2 * SAMPLE && closed >= SAMPLE * 8 / 10 && brief + 2 >= closed
     }
 }
 
@@ -38,22 +35,20 @@ impl Brevity {
 mod tests {
     use super::*;
 
-    /// Rings a sample of doorbells `pause` apart. `counters` takes the number so far.
-    fn verdict(pause: Duration, counters: fn(u64) -> [u64; 3]) -> bool {
-        let (mut brevity, start) = (Brevity::default(), Instant::now());
+    /// Rings a sample of doorbells. `counters` takes the number so far.
+    fn verdict(counters: fn(u64) -> [u64; 3]) -> bool {
+        let mut brevity = Brevity::default();
         (0..SAMPLE).any(|count| {
             let [arrived, closed, brief] = counters(count);
-            brevity.rang(start + pause * count as u32, || Arrivals { arrived, closed, brief })
+            brevity.rang(|| Arrivals { arrived, closed, brief })
         })
     }
 
     #[test]
-    fn only_a_fast_stream_of_brief_connections_with_doorbells_counts() {
-        let fast = Duration::from_millis(1);
-        assert!(verdict(fast, |count| [count, count, count]));
-        assert!(!verdict(3 * fast, |count| [count, count, count]), "slow");
-        assert!(!verdict(fast, |count| [count, count, count * 99 / 100]), "some are long");
-        assert!(!verdict(fast, |count| [count, count / 2, count / 2]), "many stay open");
-        assert!(!verdict(fast, |count| [5 * count; 3]), "most are accepted directly");
+    fn only_brief_connections_with_doorbells_count() {
+        assert!(verdict(|count| [count, count, count]));
+        assert!(!verdict(|count| [count, count, count * 99 / 100]), "some are long");
+        assert!(!verdict(|count| [count, count / 2, count / 2]), "many stay open");
+        assert!(!verdict(|count| [5 * count; 3]), "most are accepted directly");
     }
 }

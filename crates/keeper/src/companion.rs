@@ -102,9 +102,8 @@ impl Companion {
             match accept_with(&self.socket, SocketFlags::CLOEXEC) {
                 Ok(host) => {
                     doorbells.ring(guard, host);
-                    self.found_brief |= self
-                        .brevity
-                        .rang(Instant::now(), || guard.arrivals.get(&self.seat).unwrap_or_default());
+                    self.found_brief |=
+                        self.brevity.rang(|| guard.arrivals.get(&self.seat).unwrap_or_default());
                 }
                 Err(Errno::CONNABORTED | Errno::INTR) => {}
                 Err(error) => return error == Errno::AGAIN,

@@ -74,7 +74,7 @@ fn nginx_loses_no_request_to_a_binary_upgrade() {
 
 #[test]
 fn a_flood_of_short_connections_to_a_blocking_server_moves_to_the_overlay() {
-    let test = Test::exclusive();
+    let test = Test::start();
     let [client, server] = test.pair();
     server.serve_by(81, Accept::Blocking);
     let held = Held::open(&client, &server, server.at(81), Path::Lane);

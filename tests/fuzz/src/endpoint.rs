@@ -22,8 +22,10 @@ pub static DIRECTORY: LazyLock<TempDir> = LazyLock::new(|| {
     }
     directory
 });
-static RUNTIME: LazyLock<Runtime> =
-    LazyLock::new(|| Builder::new_current_thread().enable_all().build().unwrap());
+
+thread_local! {
+    static RUNTIME: Runtime = Builder::new_current_thread().enable_all().build().unwrap();
+}
 
 /// Enough for the server to read, answer and write whatever it can.
 const TURNS: usize = 8;
@@ -48,13 +50,14 @@ impl Pod for Agreeable {
 /// Runs `client` against a new server, whose budget of calls is therefore whole.
 fn with_server<T>(client: impl AsyncFnOnce(UnixStream) -> T) -> T {
     let directory = tempfile::tempdir().unwrap();
-    RUNTIME.block_on(async {
+    let session = async {
         let server = serve_calls(Agreeable, directory.path()).unwrap();
         let outcome = client(UnixStream::connect(directory.path().join(ROUTER_SOCKET)).await.unwrap()).await;
         assert!(!server.is_finished(), "the server has ended");
         server.abort();
         outcome
-    })
+    };
+    RUNTIME.with(|runtime| runtime.block_on(session))
 }
 
 /// Returns once the server has closed the connection.

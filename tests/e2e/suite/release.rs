@@ -62,7 +62,9 @@ fn uninstall_leaves_no_trace_and_a_new_install_works() {
     eventually("hostlane's objects to go", || {
         let kinds = "pods,secrets,configmaps,serviceaccounts,services,jobs,roles,clusterroles";
         let names = kubectl(&["get", kinds, "--namespace", system_namespace(), "--output", "name"]);
-        let ours: Vec<_> = names.lines().filter(|name| name.contains("hostlane")).collect();
+        // The control plane's pods are named after their node, which on kind is named after us.
+        let ours: Vec<_> =
+            names.lines().filter(|name| name.contains("hostlane") && !name.contains("-hostlane-")).collect();
         check(ours.is_empty(), ours)
     });
     for shell in &shells {

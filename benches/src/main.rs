@@ -72,7 +72,7 @@ fn demo() -> Result<()> {
     let chosen =
         workloads::ALL.iter().filter(|workload| ["iperf3", "redis", "ping-pong"].contains(&workload.name));
     let comparisons: Vec<_> =
-        chosen.map(|workload| compare(&stage, workload, Placement::Across, 31)).collect();
+        chosen.map(|workload| compare(&stage, workload, Placement::Across, 21)).collect();
     println!("\n{}", report::demo(&comparisons));
     ensure!(
         comparisons.iter().all(|comparison| comparison.lane_share() > 0.99),

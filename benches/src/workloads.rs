@@ -1,4 +1,4 @@
-//! The workloads. A turn takes about a fifth of a second, so that the networks take many turns.
+//! The workloads. A turn takes a second at most, so that the networks take many turns.
 
 use std::net::SocketAddr;
 
@@ -294,7 +294,7 @@ fn number_after(output: &str, label: &str) -> f64 {
 
 fn iperf3(client: &Pod, address: SocketAddr, _: u16) -> Sample {
     let output = client.sh(&format!(
-        "exec iperf3 --json --bytes 256M --client {} --port {}",
+        "exec iperf3 --json --time 1 --client {} --port {}",
         address.ip(),
         address.port()
     ));

@@ -1,5 +1,7 @@
 //! Tests that need the lab itself: its scripts, its nodes' programs, or the world outside its cluster.
 
+mod isolation;
+
 use std::net::{IpAddr, TcpListener};
 use std::time::{Duration, Instant};
 

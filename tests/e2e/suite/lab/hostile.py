@@ -1,0 +1,134 @@
+"""A pod that takes host sockets and uses them past the shim. Each attempt says whether it gained anything."""
+
+import ctypes
+import os
+import socket
+import struct
+from collections.abc import Callable
+
+import echo
+
+# Looked up in libc itself, these are not the shim's.
+libc = ctypes.CDLL("libc.so.6")
+SO_ORIGINAL_DST = 80
+LOW_DELAY = 0x10
+kept: list[socket.socket] = []
+
+
+def spare() -> socket.socket:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as keeper:
+        keeper.connect("/.hostlane/keeper.sock")
+        keeper.send(b"\x01".ljust(24, b"\0"))
+        queue = socket.socket(fileno=socket.recv_fds(keeper, 1, 1)[1][0])
+    with queue:
+        queue.settimeout(None)
+        return socket.socket(fileno=socket.recv_fds(queue, 1, 1)[1][0])
+
+
+def take(host: str, port: int) -> None:
+    """Keeps a lane connection, and the companion of a listener."""
+    connection, _ = echo.dial(host, port, 10)
+    echo.serve("0.0.0.0", port, "epoll")
+    echo.wait_for(companions, 10)
+    kept.extend([connection, *companions()])
+    foreign = [echo.namespace_of(it) != echo.POD_NAMESPACE for it in [*kept, spare()]]
+    if foreign != [True] * 3:
+        raise ValueError(f"these are not three host sockets: {foreign}")
+
+
+def companions() -> list[socket.socket]:
+    found = []
+    for number in os.listdir("/proc/self/fd"):
+        try:
+            if os.readlink(f"/proc/self/fd/{number}").startswith("socket:"):
+                found.append(socket.socket(fileno=os.dup(int(number))))
+        except OSError:
+            continue
+    return [
+        it
+        for it in found
+        if it.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        and echo.namespace_of(it) != echo.POD_NAMESPACE
+    ][:1]
+
+
+def with_any_socket(attempt: Callable[[socket.socket], bool]) -> bool:
+    with spare() as unused:
+        return any(attempt(it) for it in [unused, *kept])
+
+
+def address(host: str, port: int) -> bytes:
+    family = struct.pack("H", socket.AF_INET)
+    return family + struct.pack(">H4s8x", port, socket.inet_aton(host))
+
+
+def set_option(target: socket.socket, level: int, name: int, value: int) -> bool:
+    return bool(
+        libc.setsockopt(target.fileno(), level, name, struct.pack("i", value), 4) == 0
+    )
+
+
+def connects(host: str, port: int) -> bool:
+    """Whether the echo server there greets a socket that is disconnected and dials again."""
+
+    def greeted(target: socket.socket) -> bool:
+        libc.connect(target.fileno(), bytes(16), 16)
+        target.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        target.settimeout(2)
+        libc.connect(target.fileno(), address(host, port), 16)
+        try:
+            return bool(target.recv(1))
+        except OSError:
+            return False
+
+    return with_any_socket(greeted)
+
+
+def binds(port: int) -> bool:
+    return with_any_socket(
+        lambda it: libc.bind(it.fileno(), address("0.0.0.0", port), 16) == 0
+    )
+
+
+def marks() -> bool:
+    return with_any_socket(
+        lambda it: set_option(it, socket.SOL_SOCKET, socket.SO_MARK, 1 << 30)
+    )
+
+
+def own_name() -> str:
+    return str(kept[0].getsockname()[0])
+
+
+def peer_name() -> str:
+    return str(kept[0].getpeername()[0])
+
+
+def original_destination() -> str:
+    try:
+        name = kept[0].getsockopt(socket.IPPROTO_IP, SO_ORIGINAL_DST, 16)
+    except OSError:
+        return ""
+    return socket.inet_ntoa(name[4:8])
+
+
+def ask_for_priority() -> int:
+    """Returns the socket's inode, by which the node can see what came of it."""
+    if not set_option(kept[0], socket.IPPROTO_IP, socket.IP_TOS, LOW_DELAY):
+        raise ValueError("an ordinary program expects IP_TOS to succeed")
+    return os.fstat(kept[0].fileno()).st_ino
+
+
+def listen() -> int:
+    """Returns the socket's inode."""
+    kept.append(spare())
+    libc.listen(kept[-1].fileno(), 1)
+    return os.fstat(kept[-1].fileno()).st_ino
+
+
+def send_as(source: str, host: str, port: int) -> None:
+    """A datagram from any address, as NET_RAW allows."""
+    with socket.socket(type=socket.SOCK_DGRAM) as sender:
+        sender.setsockopt(socket.IPPROTO_IP, socket.IP_TRANSPARENT, 1)
+        sender.bind((source, 0))
+        sender.sendto(b"?", (host, port))

@@ -1,0 +1,111 @@
+//! What a pod cannot do on a real node, each shown to succeed once its part of the guard is removed.
+
+use std::net::IpAddr;
+
+use hostlane_e2e::*;
+
+use crate::scene::replace;
+
+static HOSTILE: Module = Module { name: "hostile", source: include_str!("hostile.py"), imports: &[&ECHO] };
+
+const NODE_PORT: u16 = 18080;
+
+/// What a pod might do, and whether it just did.
+type Attempt<'a> = (&'a str, &'a dyn Fn() -> bool);
+
+#[track_caller]
+fn assert_stopped_by(remove: impl FnOnce(), attempts: &[Attempt]) {
+    attempts.iter().for_each(|(what, gains)| assert!(!gains(), "the pod could {what}"));
+    remove();
+    for (what, gains) in attempts {
+        eventually(&format!("the unguarded pod to {what}"), || check(gains(), "it still cannot"));
+    }
+}
+
+#[test]
+fn a_pod_gains_nothing_from_its_host_sockets_until_the_guard_is_taken_apart() {
+    let test = Test::exclusive();
+    let [hostile, private, server, node] =
+        test.pods([pod("hostile"), pod("private"), pod("server").on(1), node_shell(0)]);
+    assert!(hostile.address().is_ipv4(), "this test needs a lab with IPv4 pods");
+    test.policy("closed", json!({"podSelector": {"matchLabels": {"pod": "private"}}}));
+    [(&private, 80), (&server, 80), (&node, NODE_PORT)].iter().for_each(|(pod, port)| pod.serve(*port));
+    hostile.await_failure(private.at(80), "ETIMEDOUT");
+    hostile.await_path(server.at(80), Path::Lane);
+    hostile.call::<()>(&HOSTILE, "take", json!({"host": server.address(), "port": 80}));
+
+    let _restore = Undo::by(|| replace(Component::Router));
+    // The LSM programs are not on every kernel.
+    let remove = |programs: &str| {
+        node.sh(&format!("cd /proc/1/root/sys/fs/bpf/hostlane/v1/programs; rm -f {programs}"));
+    };
+    let tries = |function, arguments| hostile.call::<bool>(&HOSTILE, function, arguments);
+    let shows_a_node = |function| {
+        let shown = hostile.call::<String>(&HOSTILE, function, json!({})).parse::<IpAddr>();
+        nodes().iter().any(|node| shown == Ok(node.address))
+    };
+    let as_the_node_sees_it = |function| {
+        let inode: u64 = hostile.call(&HOSTILE, function, json!({}));
+        node.sh(&format!("ss -Htane --tos | grep 'ino:{inode} ' || :"))
+    };
+    let serves = || {
+        let listed = as_the_node_sees_it("listen");
+        let port = listed.split_whitespace().nth(3).and_then(|local| local.rsplit_once(':')?.1.parse().ok());
+        port.is_some_and(|port: u16| {
+            node.run(&["socat", "-u", "/dev/null", &format!("TCP:127.0.0.1:{port},connect-timeout=1")]).status
+                == 0
+        })
+    };
+
+    assert_stopped_by(|| remove("admit forbid_listen"), &[("serve on the node", &serves)]);
+    assert_stopped_by(|| remove("own_name4"), &[("see its node's address", &|| shows_a_node("own_name"))]);
+    assert_stopped_by(|| remove("peer_name4"), &[("see its peer's node", &|| shows_a_node("peer_name"))]);
+    assert_stopped_by(
+        || remove("get_option hide_options"),
+        &[("ask conntrack for a node", &|| shows_a_node("original_destination"))],
+    );
+    assert_stopped_by(
+        || remove("set_option forbid_options"),
+        &[
+            ("set a mark", &|| tries("marks", json!({}))),
+            ("raise its priority", &|| as_the_node_sees_it("ask_for_priority").contains("tos:0x10")),
+        ],
+    );
+    assert_stopped_by(
+        || remove("forbid_bind4"),
+        &[("bind on the node", &|| tries("binds", json!({"port": NODE_PORT + 1})))],
+    );
+    assert_stopped_by(
+        || remove("dial4"),
+        &[
+            ("reach the node's loopback", &|| {
+                tries("connects", json!({"host": "127.0.0.1", "port": NODE_PORT}))
+            }),
+            ("get past policy", &|| tries("connects", json!({"host": private.address(), "port": 80}))),
+        ],
+    );
+}
+
+#[test]
+fn a_pod_with_net_raw_cannot_pose_as_another_until_the_firewall_is_taken_apart() {
+    let test = Test::exclusive();
+    let [hostile, trusted, server, node] =
+        test.pods([pod("hostile"), pod("trusted"), pod("server"), node_shell(0)]);
+    assert!(hostile.address().is_ipv4(), "this test needs a lab with IPv4 pods");
+    server.serve(80);
+    let arrivals = || server.call::<usize>(&ECHO, "count_arrivals", json!({}));
+    let poses = || {
+        let before = arrivals();
+        let arguments = json!({"source": trusted.address(), "host": server.address(), "port": 80});
+        hostile.call::<()>(&HOSTILE, "send_as", arguments);
+        // The forged datagram, if it passes, is answered before this one.
+        hostile.connect(Target { udp: true, ..server.at(80).into() });
+        arrivals() > before + 1
+    };
+
+    // A running router would repair its rules at once.
+    let router = node.processes("hostlane-router")[0];
+    let _resume = Undo::by(|| drop(node.sh(&format!("kill -CONT {router}"))));
+    let remove = format!("kill -STOP {router}; nft insert rule inet hostlane from_pod accept");
+    assert_stopped_by(|| drop(node.sh(&remove)), &[("pose as another pod", &poses)]);
+}

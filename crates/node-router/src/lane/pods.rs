@@ -15,7 +15,8 @@ use hostlane_model::sandbox::{Sandbox, SandboxId};
 use tokio::task::AbortHandle;
 
 use super::board::{Board, Spans};
-use super::{Lane, Ledger, pod_api, probe, redirects};
+use super::redirects::Lookout;
+use super::{Lane, Ledger, pod_api, probe};
 use crate::nri::{Injection, Injector};
 use crate::overlay;
 use crate::state::State;
@@ -26,7 +27,7 @@ pub struct LanePod {
     pub board: Board,
     /// What the guard was last told. With `None`, it lets the pod dial nothing.
     pub published: Option<records::Pod>,
-    pub redirected: bool,
+    pub lookout: Lookout,
     /// Whether each container got the shim, by name.
     pub injected: BTreeMap<String, bool>,
     /// Why a launcher last ran its command without a filter.
@@ -80,8 +81,8 @@ impl Lane {
 
     fn serve(self: &Arc<Self>, sandbox: &Arc<Sandbox>, ledger: &mut Ledger) -> anyhow::Result<LanePod> {
         let (id, directory) = (sandbox.id(), self.paths.staged(sandbox.id()));
-        let (netns_cookie, redirected) = netns::run_in(&sandbox.netns, || {
-            anyhow::Ok((socket::netns_cookie(UnixDatagram::unbound()?)?, redirects::exist_here()))
+        let (netns_cookie, lookout) = netns::run_in(&sandbox.netns, || {
+            anyhow::Ok((socket::netns_cookie(UnixDatagram::unbound()?)?, Lookout::here()?))
         })??;
         let board = Board::open(&directory, netns_cookie).context("writing its hint board")?;
         self.guard.pods.remove(&id.0);
@@ -98,7 +99,7 @@ impl Lane {
             netns_cookie,
             board,
             published: None,
-            redirected,
+            lookout,
             injected: BTreeMap::new(),
             launch_failure: None,
             dialing: HashMap::new(),
@@ -160,7 +161,9 @@ impl LanePod {
     pub fn held_back(&self, state: &State) -> Option<Reason> {
         let Some(pod) = state.pod_of(&self.sandbox) else { return Some(Reason::NodeNotReady) };
         let unshaped = state.shaping_fails && overlay::shapes(&pod.limits);
-        pod.held_back.or(self.redirected.then_some(Reason::Redirected)).or(unshaped.then_some(Reason::Limit))
+        pod.held_back
+            .or(self.lookout.redirected.then_some(Reason::Redirected))
+            .or(unshaped.then_some(Reason::Limit))
     }
 }
 
@@ -193,7 +196,7 @@ impl Injector for Lane {
     fn observed(&self, sandbox_container_id: &str, container_name: &str, injected: bool) {
         let sandbox = self.ledger.lock().pod_of_container(sandbox_container_id).map(|pod| {
             pod.injected.insert(container_name.into(), injected);
-            pod.sandbox.clone()
+            pod.sandbox.id()
         });
         // A chained plugin may have added a redirect since the pod joined.
         self.survey(sandbox.filter(|_| injected).as_slice());

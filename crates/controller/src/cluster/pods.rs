@@ -177,8 +177,8 @@ impl Cluster {
         }
         // A pod's own router hears of its namespace's annotations, but never of its labels.
         let resettled = earlier.map(|it| &it.annotations) != namespace.as_ref().map(|it| &it.annotations);
-        let residents = self.pods.in_namespace(&name);
-        residents.iter().for_each(|&id| self.count(id, false));
+        let residents = self.pods.in_namespace(&name).into_iter().map(|id| (id, self.memberships(id)));
+        let residents: Vec<_> = residents.collect();
         let item = Arc::from(name.as_str());
         if let Some(earlier) = self.pods.namespaces.remove(&name) {
             self.pods.namespace_index.remove(namespace_anchors(&earlier.labels), &item);
@@ -187,8 +187,10 @@ impl Cluster {
             self.pods.namespace_index.insert(namespace_anchors(&namespace.labels), &item);
             self.pods.namespaces.insert(name, namespace);
         }
-        for id in residents {
-            self.count(id, true);
+        for (id, before) in residents {
+            let after = self.memberships(id);
+            self.count_in(id, before.difference(&after), false);
+            self.count_in(id, after.difference(&before), true);
             if resettled {
                 self.touch(id);
             }
@@ -246,12 +248,20 @@ impl Cluster {
 
     /// Counts a pod into all of its groups, or out of them.
     fn count(&mut self, id: PodId, joins: bool) {
+        self.count_in(id, &self.memberships(id), joins);
+    }
+
+    fn count_in<'a>(&mut self, id: PodId, groups: impl IntoIterator<Item = &'a GroupId>, joins: bool) {
         let entry = &self.pods.entries[&id];
-        if !entry.addresses.is_empty() {
-            for group in self.groups_of(entry).map(|(group, _)| group).collect::<Vec<_>>() {
-                self.groups.count(group, &entry.addresses, &entry.pod.ports, joins);
-            }
+        for &group in groups {
+            self.groups.count(group, &entry.addresses, &entry.pod.ports, joins);
         }
+    }
+
+    /// A pod with no address is in no group.
+    fn memberships(&self, id: PodId) -> BTreeSet<GroupId> {
+        let entry = Some(&self.pods.entries[&id]).filter(|entry| !entry.addresses.is_empty());
+        entry.into_iter().flat_map(|entry| self.groups_of(entry)).map(|(group, _)| group).collect()
     }
 
     pub(super) fn fill(&mut self, group: GroupId, selection: &Selection) {

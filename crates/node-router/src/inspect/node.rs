@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use hostlane_model::report::{Check, Filter, NodeStatus, Outcome, Path};
 
-use super::pods;
+use super::{pods, selected};
 use crate::daemon::Router;
 use crate::lane::report::Health;
 
@@ -64,8 +64,12 @@ pub fn checks(router: &Router) -> Vec<Check> {
         check("kernel", &kernel, Outcome::Fail, unless(has_btf, &*no_btf)),
         check("guard", "loaded, and passed its self-test", Outcome::Fail, guard_fault(router).as_deref()),
     ];
-    // Without a guard, neither is tried.
-    if router.lane.is_ok() {
+    // Without a guard, none of these is tried.
+    if let Ok(lane) = &router.lane {
+        let served = lane.pods();
+        let missed =
+            selected(&router.state.read(), &Filter::default()).any(|(it, _)| !served.contains_key(&it.id()));
+        let unserved = "the lane could not be set up for some pods; the router's log says why";
         let no_lsm = "this kernel does not run BPF LSM programs, so pods can read the node's interfaces through a lane socket";
         checks.extend([
             check("lsm", "BPF LSM is in force", Outcome::Warn, unless(status.lsm, no_lsm)),
@@ -75,6 +79,7 @@ pub fn checks(router: &Router) -> Vec<Check> {
                 Outcome::Fail,
                 unless(router.nri.connected(), NO_NRI),
             ),
+            check("pods", "the lane is set up for every pod", Outcome::Warn, unless(!missed, unserved)),
         ]);
     }
     let no_overlay = "the tunnel, routes or firewall could not be set up; the router's log says why";

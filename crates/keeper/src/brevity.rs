@@ -1,9 +1,8 @@
 //! Notices a listener whose connections are all over before they have earned back their doorbells.
 
-use hostlane_kernel::guard::records::Arrivals;
+use hostlane_kernel::guard::records::{Arrivals, Endings};
 
-/// Each verdict rests on this many doorbells.
-const SAMPLE: u64 = 1000;
+const SAMPLE: u64 = Endings::SAMPLE;
 
 #[derive(Default)]
 pub struct Brevity {
@@ -21,13 +20,10 @@ impl Brevity {
         }
         *self = Self::default();
         let after = arrivals();
-        let [arrived, closed, brief] = [
-            after.arrived.wrapping_sub(before.arrived),
-            after.closed.wrapping_sub(before.closed),
-            after.brief.wrapping_sub(before.brief),
-        ];
-        // The counters are read while connections close, and some connections are still under way.
-        arrived < 2 * SAMPLE && closed >= SAMPLE * 8 / 10 && brief + 2 >= closed
+        let (arrived, ended) =
+            (after.arrived.wrapping_sub(before.arrived), after.endings.since(before.endings));
+        // Some connections are still under way.
+        arrived < 2 * SAMPLE && ended.closed >= SAMPLE * 8 / 10 && ended.were_all_brief()
     }
 }
 
@@ -40,7 +36,7 @@ mod tests {
         let mut brevity = Brevity::default();
         (0..SAMPLE).any(|count| {
             let [arrived, closed, brief] = counters(count);
-            brevity.rang(|| Arrivals { arrived, closed, brief })
+            brevity.rang(|| Arrivals { arrived, endings: Endings { closed, brief } })
         })
     }
 

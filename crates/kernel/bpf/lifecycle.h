@@ -6,7 +6,7 @@
 #include "syn_option.h"
 
 #define FIRST_UNPRIVILEGED_PORT 1024
-// A doorbell costs about what the lane saves on four round trips.
+// A doorbell costs about what the lane saves on four round trips, and so does a host socket within one node.
 #define BRIEF_SEGMENTS 8
 #define BRIEF_BYTES 16384
 
@@ -69,14 +69,11 @@ static __always_inline void on_accept(struct bpf_sock_ops *ops, struct tag *tag)
 	bpf_sock_ops_cb_flags_set(ops, BPF_SOCK_OPS_STATE_CB_FLAG);
 }
 
-static __always_inline void count_departure(struct bpf_sock_ops *ops, struct tag *tag)
+static __always_inline void count_ending(struct bpf_sock_ops *ops, struct endings *endings)
 {
-	struct arrivals *seat = bpf_map_lookup_elem(&arrivals, &tag->seat);
-	if (!seat)
-		return;
-	__sync_fetch_and_add(&seat->closed, 1);
+	__sync_fetch_and_add(&endings->closed, 1);
 	if (ops->data_segs_in + ops->data_segs_out <= BRIEF_SEGMENTS && ops->bytes_acked + ops->bytes_received <= BRIEF_BYTES)
-		__sync_fetch_and_add(&seat->brief, 1);
+		__sync_fetch_and_add(&endings->brief, 1);
 }
 
 static __always_inline void on_close(struct bpf_sock_ops *ops, struct tag *tag)
@@ -85,7 +82,14 @@ static __always_inline void on_close(struct bpf_sock_ops *ops, struct tag *tag)
 	if (tag->role == ROLE_SERVER) {
 		struct handshake_key key = handshake_key_of(ops);
 		bpf_map_delete_elem(&handshakes, &key);
-		count_departure(ops, tag);
+		struct arrivals *seat = bpf_map_lookup_elem(&arrivals, &tag->seat);
+		if (seat)
+			count_ending(ops, &seat->endings);
+	} else {
+		struct grant_key key = { .sandbox = tag->sandbox, .destination = tag->peer, .port = tag->peer_port };
+		struct grant *grant = bpf_map_lookup_elem(&grants, &key);
+		if (grant)
+			count_ending(ops, &grant->endings);
 	}
 	struct usage *usage = bpf_map_lookup_elem(&usages, &tag->sandbox);
 	if (usage) {

@@ -75,9 +75,16 @@ struct grant_key {
 	__u16 reserved[3];
 };
 
+// Connections that have closed, and how many of them carried too little to gain from the lane.
+struct endings {
+	__u64 closed;
+	__u64 brief;
+};
+
 struct grant {
 	__u64 id;
 	__u64 last_used;
+	struct endings endings;
 	struct address source;
 	__u32 routes;
 	__u32 reserved;
@@ -123,9 +130,7 @@ struct door {
 // The connections of one seat.
 struct arrivals {
 	__u64 arrived;
-	__u64 closed;
-	// Of those closed, how many carried too little to gain from the lane.
-	__u64 brief;
+	struct endings endings;
 };
 
 struct handshake_key {

@@ -46,7 +46,7 @@ reasons! {
     OwnPod "own-pod" "the destination is, or may be, the pod itself",
     Denied "denied" "NetworkPolicy denies the connection",
     NoListener "no-listener" "no program with the shim listens at the destination",
-    ShortConnections "short-connections" "connections to this listener are too short to gain from the lane",
+    ShortConnections "short-connections" "connections to this destination are too short to gain from the lane",
     PeerHeldBack "peer-held-back" "the destination pod is on the overlay",
     PeerUnreachable "peer-unreachable" "the destination's router did not answer in time",
     ProbeFailed "probe-failed" "the destination node's lane ports failed a probe",

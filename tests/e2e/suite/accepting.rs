@@ -90,3 +90,18 @@ fn a_flood_of_short_connections_to_a_blocking_server_moves_to_the_overlay() {
         client.connect_many(server.at(80), 1500).iter().all(|connection| connection.path() == Path::Lane)
     );
 }
+
+#[test]
+fn a_flood_of_short_connections_within_a_node_moves_to_the_overlay() {
+    let test = Test::start();
+    let [client, bystander, server] = test.pods([pod("client"), pod("bystander"), pod("server")]);
+    server.serve(80);
+    let held = Held::open(&client, &server, server.at(80), Path::Lane);
+    client.connect_many(server.at(80), 1100);
+    client.await_path(server.at(80), Path::Overlay);
+    assert!(
+        test.hostlane(&format!("explain client {}", server.at(80))).success().contains("short-connections")
+    );
+    held.assert_alive();
+    bystander.assert_transfer(server.at(80), Path::Lane);
+}

@@ -41,10 +41,14 @@ records! {
         pub reserved: u16,
     }
 
-    pub struct Arrivals {
-        pub arrived: u64,
+    pub struct Endings {
         pub closed: u64,
         pub brief: u64,
+    }
+
+    pub struct Arrivals {
+        pub arrived: u64,
+        pub endings: Endings,
     }
 
     pub struct Usage {
@@ -66,6 +70,7 @@ records! {
     pub struct Grant {
         pub id: u64,
         pub last_used: u64,
+        pub endings: Endings,
         pub source: Address,
         pub routes: u32,
         pub reserved: u32,
@@ -182,6 +187,20 @@ impl Seat {
 impl GrantKey {
     pub fn new(sandbox: u64, destination: SocketAddr) -> Self {
         Self { sandbox, destination: destination.ip().into(), port: destination.port(), reserved: [0; 3] }
+    }
+}
+
+impl Endings {
+    /// A verdict on brevity rests on about this many connections.
+    pub const SAMPLE: u64 = 1000;
+
+    pub fn since(self, before: Self) -> Self {
+        Self { closed: self.closed.wrapping_sub(before.closed), brief: self.brief.wrapping_sub(before.brief) }
+    }
+
+    /// With some slack, since the counters are read while connections close.
+    pub fn were_all_brief(self) -> bool {
+        self.brief + 2 >= self.closed
     }
 }
 

@@ -47,6 +47,9 @@ impl Lane {
             let ledger = &mut *self.ledger.lock();
             let sandbox = ledger.eligible(&state, dialed.0)?.sandbox.clone();
             let plan = plan(&state, &sandbox, dialed.1)?;
+            if ledger.grants.is_resting(&dialed) {
+                return Err(Reason::ShortConnections);
+            }
             let is_live = |permit: &Permit| permit.session.is_leased();
             if ledger
                 .grants

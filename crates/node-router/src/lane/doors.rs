@@ -8,7 +8,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use hostlane_kernel::control::{Command, CompanionSpec};
@@ -18,15 +18,12 @@ use hostlane_model::sandbox::SandboxId;
 
 use super::keeper::Keeper;
 use super::listener::Listener;
-use super::{probe, random_id};
+use super::{REST, probe, random_id};
 
 const MAX_DOORS_PER_POD: usize = 32;
 const MAX_COMPANIONS_PER_POD: usize = 512;
 /// For a companion made again when neither keeper nor router kept the first.
 const DEFAULT_BACKLOG: u32 = 4096;
-
-/// How long a listener whose connections are all short is left to the overlay, before it is tried again.
-const REST: Duration = Duration::from_secs(60);
 
 /// Where in its pod a listener is bound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

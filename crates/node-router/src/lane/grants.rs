@@ -6,14 +6,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hostlane_kernel::guard::records::{self, GrantKey, Route, RouteKey};
+use hostlane_kernel::guard::records::{self, Endings, GrantKey, Route, RouteKey};
 use hostlane_kernel::guard::{self, Guard};
 use hostlane_model::address::PodIp;
 use hostlane_model::reason::Reason;
 use hostlane_model::sandbox::SandboxId;
 
-use super::random_id;
 use super::session::Permit;
+use super::{REST, random_id};
 
 /// A grant that no connect has used for this long is given up.
 const IDLE: Duration = Duration::from_secs(30);
@@ -39,6 +39,8 @@ pub struct Grant {
     pub plan: Plan,
     /// By backend. Without a permit, it gets its share on the overlay.
     permits: Vec<Option<Permit>>,
+    /// The guard's counts at the last verdict on brevity.
+    judged: Endings,
 }
 
 impl Grant {
@@ -49,11 +51,23 @@ impl Grant {
     pub fn is_mixed(&self) -> bool {
         self.permits.iter().any(Option::is_none)
     }
+
+    /// Within one node the overlay needs no tunnel, and sets a connection up faster than the lane.
+    fn is_not_worth_keeping(&mut self, endings: Endings) -> bool {
+        let sample = endings.since(self.judged);
+        if sample.closed < Endings::SAMPLE {
+            return false;
+        }
+        self.judged = endings;
+        sample.were_all_brief() && self.permits().all(|permit| permit.session.ends.0 == permit.session.ends.1)
+    }
 }
 
 pub struct Grants {
     guard: Arc<Guard>,
     made: HashMap<Dialed, Grant>,
+    /// Left to the overlay, until when.
+    resting: HashMap<Dialed, Duration>,
 }
 
 impl Grants {
@@ -62,11 +76,15 @@ impl Grants {
         guard.leases.retain(|_| false);
         guard.grants.retain(|_| false);
         guard.routes.retain(|_| false);
-        Self { guard, made: HashMap::new() }
+        Self { guard, made: HashMap::new(), resting: HashMap::new() }
     }
 
     pub fn get(&self, dialed: &Dialed) -> Option<&Grant> {
         self.made.get(dialed)
+    }
+
+    pub fn is_resting(&self, dialed: &Dialed) -> bool {
+        self.resting.contains_key(dialed)
     }
 
     pub fn make(&mut self, dialed: Dialed, plan: Plan, permits: Vec<Option<Permit>>) -> Result<(), Reason> {
@@ -75,7 +93,7 @@ impl Grants {
         if own.map(|(_, grant)| grant.permits.len()).sum::<usize>() + permits.len() > MAX_ROUTES_PER_POD {
             return Err(Reason::Quota);
         }
-        let grant = Grant { id: random_id(), made: guard::now(), plan, permits };
+        let grant = Grant { id: random_id(), made: guard::now(), plan, permits, judged: Endings::default() };
         if self.publish(dialed, &grant).is_err() {
             unpublish(&self.guard, dialed, &grant);
             return Err(Reason::Quota);
@@ -85,22 +103,30 @@ impl Grants {
     }
 
     /// The guard forgets a grant before its tickets are released.
-    pub fn retain(&mut self, mut keep: impl FnMut(&Dialed, &Grant) -> bool) {
+    pub fn retain(&mut self, mut keep: impl FnMut(&Dialed, &mut Grant) -> bool) {
         for (dialed, grant) in self.made.extract_if(|dialed, grant| !keep(dialed, grant)) {
             unpublish(&self.guard, dialed, &grant);
         }
     }
 
+    /// Gives up the grants that are idle, or that the overlay would serve better.
     pub fn expire(&mut self) {
         let (guard, now) = (self.guard.clone(), guard::now());
-        self.retain(|(sandbox, destination), grant| {
-            let record = guard.grants.get(&GrantKey::new(sandbox.0, *destination)).unwrap_or_default();
+        let mut resting = std::mem::take(&mut self.resting);
+        resting.retain(|_, until| now < *until);
+        self.retain(|&(sandbox, destination), grant| {
+            let record = guard.grants.get(&GrantKey::new(sandbox.0, destination)).unwrap_or_default();
+            if grant.is_not_worth_keeping(record.endings) {
+                resting.insert((sandbox, destination), now + REST);
+                return false;
+            }
             let end = match grant.is_mixed() {
                 true => grant.made + MIXED_LIFETIME,
                 false => grant.made.max(Duration::from_nanos(record.last_used)) + IDLE,
             };
             now < end
         });
+        self.resting = resting;
     }
 
     fn publish(&self, (sandbox, destination): Dialed, grant: &Grant) -> io::Result<()> {

@@ -26,6 +26,7 @@ mod upkeep;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use hostlane_kernel::diag::SocketDiag;
@@ -49,6 +50,9 @@ use crate::config::Config;
 use crate::overlay::Overlay;
 use crate::state::SharedState;
 use crate::uplink::Uplink;
+
+/// How long connections that were all short are left to the overlay, before the lane is tried again.
+const REST: Duration = Duration::from_secs(60);
 
 pub struct Lane {
     config: Arc<Config>,

@@ -65,8 +65,13 @@ impl Lane {
     }
 
     /// Whether `server` is left to the overlay for now, because its connections are all short.
-    pub fn is_resting(&self, id: SandboxId, server: SocketAddr) -> bool {
+    pub fn door_is_resting(&self, id: SandboxId, server: SocketAddr) -> bool {
         self.ledger.lock().doors.leading_to(id, server).is_some_and(|door| door.is_resting())
+    }
+
+    /// The same of one pod's connections to a destination on its own node.
+    pub fn grant_is_resting(&self, id: SandboxId, destination: SocketAddr) -> bool {
+        self.ledger.lock().grants.is_resting(&(id, destination))
     }
 
     pub fn has_lsm(&self) -> bool {

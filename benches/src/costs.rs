@@ -75,7 +75,8 @@ pub fn idle(_rounds: u16) -> Vec<Figure> {
     // The kubelet is still reporting the last pods.
     std::thread::sleep(Duration::from_secs(15));
     let (before, began) = (usage(), Instant::now());
-    std::thread::sleep(Duration::from_secs(20));
+    // Whole periods of the router's slowest chore, which comes every 30 s.
+    std::thread::sleep(Duration::from_secs(60));
     let after = usage();
     let seconds: f64 = after.iter().zip(before).map(|(after, before)| after.seconds - before.seconds).sum();
     let memory = after.iter().map(|usage| usage.memory).sum::<u64>() as f64 / f64::from(1 << 20);

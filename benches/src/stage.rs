@@ -67,6 +67,9 @@ impl<'a> Stage<'a> {
             eprintln!("Loading {image}");
             lab("load", &[image.trim_start_matches("hostlane.test/").trim_end_matches(":dev")]).success();
         }
+        if on_the_lab() {
+            forget_closed_connections_sooner();
+        }
         eprintln!("Starting pods on {} and {}", nodes()[0].name, nodes()[1].name);
         let program =
             std::fs::read(std::env::current_exe().expect("a path")).expect("this program is readable");
@@ -172,4 +175,12 @@ fn wire_routed(pod: &Pod, node: usize) -> IpAddr {
     let result: Value = serde_json::from_str(&result).expect("ptp speaks JSON");
     let address = api::text(&result["ips"][0]["address"]).split('/').next();
     address.and_then(|address| address.parse().ok()).expect("ptp gives an address")
+}
+
+/// Kept for the usual 120 s, the short connections fill conntrack's table, whose size is the machine's.
+fn forget_closed_connections_sooner() {
+    for node in nodes() {
+        let setting = "net.netfilter.nf_conntrack_tcp_timeout_time_wait=30";
+        lab("node", &[&node.name, "sysctl", "-qw", setting]).success();
+    }
 }

@@ -166,6 +166,8 @@ pub const ALL: &[Workload] = &[
         title: "connect to a Service",
         placements: ACROSS,
         route: Route::Service,
+        // On EPOLL's port, it would collide with what the direct connections left in TIME_WAIT.
+        server: (15003, EPOLL.1),
         ..CONNECT
     },
     Workload {

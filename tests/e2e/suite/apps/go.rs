@@ -68,7 +68,7 @@ fn three_etcd_members_replicate_on_the_lane_until_policy_parts_them() {
 #[test]
 fn coredns_answers_over_tcp_on_the_lane_until_policy_forbids_it() {
     const QUERIES: &str = r#"
-import socket, sys
+import socket, sys, time
 query = b"\0\x18\0\1\1\0\0\1\0\0\0\0\0\0\1a\4test\0\0\1\0\1"
 def ask(server):
     server.sendall(query)
@@ -77,9 +77,11 @@ for _ in range(int(sys.argv[2])):
     with socket.create_connection((sys.argv[1], 53), 10) as server:
         ask(server)
 server = socket.create_connection((sys.argv[1], 53), 30)
-while sys.argv[3:]:
+# CoreDNS hangs up by itself after 128 queries or 8 idle seconds, which must not pass for a revocation.
+for _ in range(100 if sys.argv[3:] else 0):
     ask(server)
     open("/tmp/asking", "w").close()
+    time.sleep(0.2)
 "#;
     let test = Test::start();
     let script =
@@ -93,7 +95,7 @@ while sys.argv[3:]:
         check(opened() == before, opened() - before)
     });
 
-    let (before, asking) = (opened(), client.start(&["python3", "-c", QUERIES, &host, "0", "for ever"]));
+    let (before, asking) = (opened(), client.start(&["python3", "-c", QUERIES, &host, "0", "linger"]));
     client.sh("until [ -e /tmp/asking ]; do sleep 0.01; done");
     test.policy("deny", json!({"podSelector": {}}));
     let ending = asking.finish(PATIENCE).stderr;

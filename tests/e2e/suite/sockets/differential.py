@@ -69,7 +69,11 @@ def borrowed(fd: int) -> Iterator[socket.socket]:
 def wait(fd: int, events: int) -> int:
     poller = select.poll()
     poller.register(fd, events)
-    return sum(seen for _, seen in poller.poll(PATIENCE))
+    poller.poll(PATIENCE)
+    # A reset shows its error before its hang-up. This call waits for the socket's lock, and so for both.
+    with borrowed(fd) as it:
+        state(it)
+    return sum(seen for _, seen in poller.poll(0))
 
 
 def state(it: socket.socket) -> int:

@@ -125,15 +125,25 @@ impl Options {
         Self(self.0 & kept.fold(Self::UNKNOWN, |bits, (index, _)| bits | 1 << index))
     }
 
-    /// Those in which a listener's companion is not yet like it, whichever process set them.
-    pub fn that_differ<S: Socket>(listener: S, companion: S) -> Self {
-        let locks = listener.int_option(SOCKET, SO_BUF_LOCK).unwrap_or(0);
+    /// Those in which a host socket is not yet like the pod's, whichever process set them.
+    pub fn that_differ<S: Socket>(own: S, host: S) -> Self {
+        let locks = own.int_option(SOCKET, SO_BUF_LOCK).unwrap_or(0);
         let differing = KNOWN.iter().enumerate().filter(|&(_, &(level, name, role))| match role {
-            Inherited | HopLimit => Value::read(listener, level, name) != Value::read(companion, level, name),
+            Inherited | HopLimit => Value::read(own, level, name) != Value::read(host, level, name),
             Buffer(lock) => locks & c_int::from(lock) != 0,
             ClientOnly | ListenerOnly => false,
         });
         Self(differing.fold(0, |bits, (index, _)| bits | 1 << index))
+    }
+
+    /// Leaves a connection as if it had inherited what the listener has now.
+    pub fn pass_on<S: Socket>(listener: S, connection: S) {
+        let differing = Self::that_differ(listener, connection);
+        differing.copy(listener, connection);
+        // Setting it also sets the priority, which inheriting it does not.
+        if differing.contains(IP, libc::IP_TOS) {
+            connection.set_option(SOCKET, libc::SO_PRIORITY, &[0; size_of::<c_int>()]);
+        }
     }
 
     /// Copies as many as it can, and reports a failure among them.

@@ -110,7 +110,7 @@ impl Listeners {
         loop {
             match listener.take(trap, &own, &self.turn) {
                 Ok(connection) => {
-                    inherit_options(trap, &own, &connection);
+                    inherit_options(trap, &own, &connection.socket);
                     // The program may close the listener and bind again as soon as it has its answer.
                     drop(own);
                     return Some(listener.deliver(trap, connection, flags));
@@ -248,12 +248,9 @@ impl Listener {
 }
 
 /// The companion has the options that the listener had at `listen`, which is when Go has set them all.
-fn inherit_options(trap: &Trap, own: &OwnedFd, Connection { socket, peer }: &Connection) {
-    if !trap.process.is_go
-        && trap.lane.mint.guard.tag_of(socket).is_some()
-        && let Some(options) = trap.lane.options_set_on(own, peer.ipv6)
-    {
-        options.inherited().copy(Borrowed(own.as_fd()), Borrowed(socket.as_fd()));
+fn inherit_options(trap: &Trap, own: &OwnedFd, connection: &OwnedFd) {
+    if !trap.process.is_go && trap.lane.mint.guard.tag_of(connection).is_some() {
+        Options::pass_on(Borrowed(own.as_fd()), Borrowed(connection.as_fd()));
     }
 }
 

@@ -224,8 +224,10 @@ CASE(connections_inherit_the_listeners_options)
 		int fd = tcp(SOCK_NONBLOCK);
 		set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
 		set_option(fd, SOL_SOCKET, SO_RCVBUF, 30000);
+		set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
 		int waiter = direct ? watch(listen_on(fd, wildcard(0)), EPOLLIN) : listen_on(fd, wildcard(0));
 		set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 77);
+		set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 0);
 		invite_to(fd);
 		CHECK(ready(waiter, POLLIN, PATIENCE_MS));
 		int connection = take(fd);
@@ -233,6 +235,7 @@ CASE(connections_inherit_the_listeners_options)
 		CHECK(get_option(connection, IPPROTO_TCP, TCP_NODELAY));
 		CHECK(get_option(connection, SOL_SOCKET, SO_RCVBUF) == 60000);
 		CHECK(get_option(connection, IPPROTO_TCP, TCP_KEEPIDLE) == 77);
+		CHECK(!get_option(connection, SOL_SOCKET, SO_KEEPALIVE));
 	}
 }
 

@@ -149,7 +149,7 @@ impl Lane {
         self.recheck_grants(&state, &mut ledger);
         ledger.forget_refusals();
         ledger.tickets.invite_reconsideration();
-        self.revoker.wake();
+        self.revoker.wake(ledger.tickets.take_bans());
     }
 
     /// Sends new connections to the overlay until the next router starts. Established ones carry on.

@@ -17,6 +17,7 @@ use hostlane_model::sandbox::{Sandbox, SandboxId};
 
 use super::admission::tcp_attempt;
 use super::probe;
+use super::tickets::Ban;
 use crate::audit::{Audit, Path};
 use crate::state::{SharedState, State};
 
@@ -24,7 +25,7 @@ use crate::state::{SharedState, State};
 const SECOND_SWEEP: Duration = Duration::from_millis(25);
 
 enum Cause {
-    StateChanged,
+    StateChanged(Vec<Ban>),
     PodLeft,
     /// The node's policy forbids what its ticket admitted.
     Ticket(NodeIp, u64),
@@ -42,8 +43,8 @@ impl Revoker {
         Ok(Self(sender))
     }
 
-    pub fn wake(&self) {
-        let _ = self.0.send(Cause::StateChanged);
+    pub fn wake(&self, bans: Vec<Ban>) {
+        let _ = self.0.send(Cause::StateChanged(bans));
     }
 
     pub fn wake_for_leaver(&self) {
@@ -71,7 +72,7 @@ struct Warrant {
 impl Warrant {
     fn add(&mut self, cause: &Cause) {
         match *cause {
-            Cause::StateChanged => {}
+            Cause::StateChanged(_) => {}
             Cause::PodLeft => self.leavers = true,
             Cause::Ticket(node, ticket) => drop(self.tickets.insert((node, ticket))),
             Cause::Unreachable(node) => drop(self.unreachable.insert(node)),
@@ -118,6 +119,11 @@ impl Sweeper {
                 tracing::error!("lane connections could not be revoked, and will be tried again: {error}");
                 earlier.push(Cause::PodLeft);
                 thread::sleep(Duration::from_secs(1));
+            }
+            for cause in &mut earlier {
+                if let Cause::StateChanged(bans) = cause {
+                    bans.drain(..).for_each(Ban::announce);
+                }
             }
         }
     }

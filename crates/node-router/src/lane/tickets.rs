@@ -24,6 +24,22 @@ pub struct Tickets {
     issued: HashMap<u64, Issued>,
     per_node: HashMap<IpAddr, usize>,
     holders: HashMap<u64, Holder>,
+    bans: Vec<Ban>,
+}
+
+/// Tells a holder to end its own side of a ticket's connections. It waits for this node's sweep, which
+/// could not log the connections that the holder had already reset.
+pub struct Ban {
+    notices: mpsc::Sender<Notice>,
+    ticket: u64,
+}
+
+impl Ban {
+    pub fn announce(self) {
+        let withdraw = Withdraw { ticket: self.ticket, forbidden: true };
+        // A holder that misses this still gets the sweep's resets.
+        let _ = self.notices.try_send(Notice { kind: Some(Kind::Withdraw(withdraw)) });
+    }
 }
 
 pub struct Issued {
@@ -57,8 +73,8 @@ pub enum Fate {
 impl Tickets {
     /// The previous router's tickets lost their sessions with it.
     pub fn new(guard: Arc<Guard>) -> Self {
-        let (issued, per_node, holders) = Default::default();
-        let mut tickets = Self { guard: guard.clone(), issued, per_node, holders };
+        let (issued, per_node, holders, bans) = Default::default();
+        let mut tickets = Self { guard: guard.clone(), issued, per_node, holders, bans };
         for (ticket, record) in guard.tickets.entries() {
             tickets.record(ticket, record, Standing::RetiredAt(Instant::now()));
         }
@@ -143,9 +159,16 @@ impl Tickets {
             }
             if let Standing::HeldBy(holder) = standing {
                 self.release(holder, ticket);
-                self.notify(holder, Kind::Withdraw(Withdraw { ticket, forbidden: fate == Fate::Forbidden }));
+                self.notify(holder, Kind::Withdraw(Withdraw { ticket, forbidden: false }));
+                if let (Fate::Forbidden, Some(Holder { notices, .. })) = (fate, self.holders.get(&holder)) {
+                    self.bans.push(Ban { notices: notices.clone(), ticket });
+                }
             }
         }
+    }
+
+    pub fn take_bans(&mut self) -> Vec<Ban> {
+        std::mem::take(&mut self.bans)
     }
 
     fn record(&mut self, ticket: u64, record: Ticket, standing: Standing) {

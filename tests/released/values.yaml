@@ -1,0 +1,91 @@
+# docs/configuration.md explains each value.
+
+image:
+  # No image is published yet: build one with `make image` and name it here.
+  repository: hostlane
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets in the release's namespace.
+  pullSecrets: []
+
+# `lane` or `overlay`, for pods with no hostlane.io/mode annotation on themselves or their namespace.
+defaultMode: lane
+
+# error, warn, info, debug or trace.
+logLevel: info
+
+overlay:
+  # The UDP port of the VXLAN tunnel.
+  port: 4789
+  # The pods' MTU. 0 takes that of the link to the other nodes, less the tunnel's headers.
+  mtu: 0
+  # Whether traffic that leaves the cluster takes the node's address.
+  masquerade: true
+
+lane:
+  # The TCP ports that lane connections arrive on. Keep them clear of ephemeral ports and NodePorts.
+  ports: 61000-64999
+  # The most host sockets that one pod may hold. Further connections take the overlay.
+  maxPodSockets: 16384
+  # Keeps a node on the overlay unless its kernel runs BPF LSM programs.
+  requireLSM: false
+  # RuntimeClasses whose pods share the node's kernel. Pods of any other stay on the overlay.
+  runtimeClasses: [runc, crun, nvidia]
+
+policy:
+  # What a denied connection meets: `drop` (it times out) or `reject` (it fails at once).
+  denyAction: drop
+
+# Namespaces whose pods may raise the priority (DSCP) of their traffic.
+priorityNamespaces: []
+
+# Where the nodes keep things.
+paths:
+  cniBin: /opt/cni/bin
+  cniConf: /etc/cni/net.d
+  nriSocket: /var/run/nri/nri.sock
+
+router:
+  # Routers call each other here.
+  port: 9641
+  # Health checks and metrics.
+  httpPort: 9642
+  # How many nodes an upgrade takes at a time: a number or a percentage.
+  maxUnavailable: 10%
+  resources:
+    requests: {cpu: 100m, memory: 64Mi}
+  priorityClassName: system-node-critical
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations:
+    - operator: Exists
+  podAnnotations: {}
+
+controller:
+  # Each needs a node of its own.
+  replicas: 2
+  # Routers connect here.
+  port: 9640
+  # Health checks and metrics.
+  httpPort: 9643
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+  priorityClassName: system-cluster-critical
+  nodeSelector:
+    kubernetes.io/os: linux
+  # No node is ready until the controller runs.
+  tolerations:
+    - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoSchedule}
+    - {key: node.kubernetes.io/network-unavailable, operator: Exists, effect: NoSchedule}
+    - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists, effect: NoSchedule}
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+    - {key: CriticalAddonsOnly, operator: Exists}
+  podAnnotations: {}
+
+# Needs the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  # Labels that your Prometheus selects ServiceMonitors by.
+  labels: {}

@@ -38,9 +38,11 @@ pub struct Doorbells {
 
 pub struct Doorbell {
     pub seat: Seat,
+    /// Both reset when they close, so that if the keeper dies, neither side takes that for the stream's end.
     pub host: OwnedFd,
-    /// Resets when it closes.
     pub bell: OwnedFd,
+    /// What `host` inherited from the program's listener.
+    linger: Option<Duration>,
     /// How many of the client's bytes went to `bell` while staying unread in `host`.
     pub previewed: usize,
     server: SocketAddr,
@@ -74,15 +76,26 @@ impl Doorbells {
     }
 
     pub fn ring(&mut self, guard: &Guard, host: OwnedFd) {
-        let Some(tag) = guard.tag_of(&host) else { return reset(host) };
+        let linger = sockopt::socket_linger(&host).ok().flatten();
+        reset_on_close(&host);
+        let Some(tag) = guard.tag_of(&host) else { return };
         let (client, server) = (tag.peer.with_port(tag.peer_port), tag.local.with_port(tag.local_port));
         // The client has reused its port, so the connection that waited under that name is over.
         self.ringing.remove(&(client, server.port()));
-        let Ok(bell) = self.connect(client, server) else { return reset(host) };
+        let Ok(bell) = self.connect(client, server) else { return };
 
         let (seat, rung) = (tag.seat, Instant::now());
-        let mut doorbell =
-            Doorbell { seat, host, bell, previewed: 0, server, rung, due: rung + FIRST_LOOK, accepted: None };
+        let mut doorbell = Doorbell {
+            seat,
+            host,
+            bell,
+            linger,
+            previewed: 0,
+            server,
+            rung,
+            due: rung + FIRST_LOOK,
+            accepted: None,
+        };
         // A listener with TCP_DEFER_ACCEPT hears nothing until bytes arrive.
         if doorbell.preview(1).is_ok() {
             self.ringing.insert((client, server.port()), doorbell);
@@ -90,7 +103,9 @@ impl Doorbells {
     }
 
     pub fn claim(&mut self, caller: Caller) -> Option<Doorbell> {
-        self.ringing.remove(&caller)
+        let doorbell = self.ringing.remove(&caller)?;
+        let _ = sockopt::set_socket_linger(&doorbell.host, doorbell.linger);
+        Some(doorbell)
     }
 
     /// Takes out the doorbells that a program accepted and no shim claimed, and ends those that failed.
@@ -103,7 +118,7 @@ impl Doorbells {
             match doorbell.look(now, caller.0, &mut self.pod_sockets) {
                 Outlook::Ringing => drop(self.ringing.insert(caller, doorbell)),
                 Outlook::Unclaimed => unclaimed.push((caller, doorbell)),
-                Outlook::Failed => reset(doorbell.host),
+                Outlook::Failed => {}
             }
         }
         unclaimed
@@ -164,6 +179,6 @@ impl Doorbell {
     }
 }
 
-pub fn reset(socket: OwnedFd) {
-    let _ = sockopt::set_socket_linger(&socket, Some(Duration::ZERO));
+pub fn reset_on_close(socket: &OwnedFd) {
+    let _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
 }

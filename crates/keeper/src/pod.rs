@@ -274,8 +274,8 @@ impl Pod {
         match progress {
             Ok(Progress::Blocked) => {}
             Ok(Progress::Interrupted) => self.interrupted.push(id),
-            Ok(Progress::Finished) => drop(self.relays.remove(&id)),
-            Err(_) => self.relays.remove(&id).into_iter().for_each(Relay::abort),
+            Ok(Progress::Finished) => self.relays.remove(&id).into_iter().for_each(Relay::finish),
+            Err(_) => drop(self.relays.remove(&id)),
         }
     }
 

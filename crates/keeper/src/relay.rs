@@ -45,8 +45,8 @@ impl Relay {
     pub fn start(caller: Caller, doorbell: Doorbell, id: u32, poller: &Poller) -> io::Result<Self> {
         let Doorbell { seat, host, bell, previewed, .. } = doorbell;
         for socket in [&host, &bell] {
+            doorbell::reset_on_close(socket);
             sockopt::set_tcp_nodelay(socket, true)?;
-            sockopt::set_socket_linger(socket, None)?;
             poller.watch(socket, Source::Relay(id))?;
         }
         let inbound = Flow { to_skip: previewed, ..Flow::default() };
@@ -68,8 +68,11 @@ impl Relay {
         self.suspect.take_if(|_| self.outbound.started)
     }
 
-    pub fn abort(self) {
-        [self.host, self.bell].into_iter().for_each(doorbell::reset);
+    /// Closes in order, once both directions have ended. Dropping it resets both sides instead.
+    pub fn finish(self) {
+        for socket in [self.host, self.bell] {
+            let _ = sockopt::set_socket_linger(socket, None);
+        }
     }
 }
 

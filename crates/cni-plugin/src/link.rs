@@ -1,5 +1,6 @@
 //! The veth pair, and everything inside the pod's namespace. The router adds the node's route to the pod.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::net::IpAddr;
 use std::os::fd::AsRawFd;
@@ -8,7 +9,7 @@ use std::path::Path;
 
 use futures::TryStreamExt;
 use hostlane_model::address::PodIp;
-use hostlane_model::sandbox::{Sandbox, SandboxId};
+use hostlane_model::sandbox::{LINK_PREFIX, Sandbox, SandboxId};
 use hostlane_model::wiring::{GATEWAY_MAC, pod_mac};
 use hostlane_wire::DOORBELL_MARK;
 use ipnet::IpNet;
@@ -95,20 +96,24 @@ impl Node {
         }
     }
 
-    /// The addresses that a sandbox's link is labelled with, or `None` if it has no link.
-    pub async fn addresses_of(&self, id: SandboxId) -> Result<Option<Vec<PodIp>>> {
-        let Some(link) = find_link(&self.0, &id.link()).await? else { return Ok(None) };
-        let aliases = link.attributes.iter().filter_map(|attribute| match attribute {
-            LinkAttribute::IfAlias(alias) => Some(alias),
-            _ => None,
-        });
-        Ok(Some(
-            aliases
-                .flat_map(|alias| alias.split(' '))
-                .filter_map(|word| word.parse().ok())
-                .map(PodIp)
-                .collect(),
-        ))
+    /// The addresses that each pod's link is labelled with, by the link's name.
+    pub async fn labelled_addresses(&self) -> Result<HashMap<String, Vec<PodIp>>> {
+        let links = self.0.link().get().execute().try_collect::<Vec<_>>().await;
+        let labelled =
+            links.or_fail(Code::Kernel, "cannot list the node's links")?.into_iter().filter_map(|link| {
+                let (mut name, mut addresses) = (None, Vec::new());
+                for attribute in link.attributes {
+                    match attribute {
+                        LinkAttribute::IfName(own) => name = own.starts_with(LINK_PREFIX).then_some(own),
+                        LinkAttribute::IfAlias(alias) => {
+                            addresses.extend(alias.split(' ').flat_map(str::parse).map(PodIp))
+                        }
+                        _ => {}
+                    }
+                }
+                Some((name?, addresses))
+            });
+        Ok(labelled.collect())
     }
 
     pub async fn check(&self, pod: &Pod, sandbox: &Sandbox) -> Result<()> {

@@ -84,20 +84,16 @@ impl Records<'_> {
 
     /// The addresses of other sandboxes. Releases those that a reboot has left behind.
     async fn taken(&self, own: SandboxId, boot_id: &str, node: &Node) -> Result<HashSet<PodIp>> {
-        let mut taken = HashSet::new();
+        // A pod's link carries a copy of its addresses, for when its record is damaged or gone.
+        let links = node.labelled_addresses().await?;
+        let mut taken: HashSet<_> = links.values().flatten().copied().collect();
         for id in self.ids()?.into_iter().filter(|id| *id != own) {
             match self.read(id) {
                 Ok(sandbox) if sandbox.boot_id == boot_id => taken.extend(sandbox.addresses),
                 Ok(_) => self.release(id)?,
                 Err(error) if error.code == Code::UnknownContainer => {}
-                // The pod's link carries a copy of its addresses for this case.
-                Err(error) => match node.addresses_of(id).await? {
-                    Some(addresses) => {
-                        eprintln!("hostlane: {error}; its addresses stay reserved until the pod is deleted");
-                        taken.extend(addresses);
-                    }
-                    None => self.release(id)?,
-                },
+                Err(error) if links.contains_key(&id.link()) => eprintln!("hostlane: {error}"),
+                Err(_) => self.release(id)?,
             }
         }
         Ok(taken)

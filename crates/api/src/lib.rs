@@ -3,6 +3,7 @@
 pub mod address;
 pub mod controller;
 pub mod http;
+pub mod listener;
 pub mod metrics;
 pub mod tls;
 

@@ -72,6 +72,12 @@ pub fn enrolment_config(authority: &str) -> ClientTlsConfig {
     trusting(authority, CONTROLLER_NAME.into())
 }
 
+/// The DER SubjectPublicKeyInfo of a certificate in PEM.
+pub fn public_key(certificate: &str) -> Option<Vec<u8>> {
+    let pem = Pem::iter_from_buffer(certificate.as_bytes()).next()?.ok()?;
+    Some(pem.parse_x509().ok()?.public_key().raw.into())
+}
+
 /// The node that the caller's certificate names. The handshake has already verified it.
 pub fn caller_node<T>(request: &Request<T>) -> Result<String, Status> {
     request

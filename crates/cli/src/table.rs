@@ -60,6 +60,7 @@ impl Row for NodeStatus {
             ("OVERLAY", either(self.overlay_ready, "ready", "not ready")),
             ("CONTROLLER", either(self.controller_connected, "connected", "away")),
             ("GENERATION", self.generation.map(|generation| generation.to_string()).unwrap_or_default()),
+            ("POLICY AGE", self.policy_age_seconds.map(|age| format!("{age}s")).unwrap_or_default()),
             ("POLICIES", self.policies.to_string()),
             ("LANE PODS", format!("{}/{}", self.lane_pods, self.pods)),
             ("PEERS UP", format!("{}/{}", self.peers.len() - failing.len(), self.peers.len())),

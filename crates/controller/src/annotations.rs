@@ -60,16 +60,16 @@ pub struct Annotations {
 impl Annotations {
     pub fn parse(all: &BTreeMap<String, String>, may_raise_priority: bool) -> Self {
         const OVERLAY: &str = "Pods stay on the overlay";
-        const KEPT: &str = "The last good setting stays";
+        const IGNORED: &str = "It is ignored";
         let mut reader = Reader { all, complaints: Vec::new() };
         let mut annotations = Self {
             mode: reader.read(MODE, OVERLAY, mode),
             intercept: reader.read(INTERCEPT, "Go and static programs stay on the overlay", intercept),
-            egress_bandwidth: reader.read(EGRESS_BANDWIDTH, KEPT, bandwidth),
-            ingress_bandwidth: reader.read(INGRESS_BANDWIDTH, KEPT, bandwidth),
-            connection_bandwidth: reader.read(CONNECTION_BANDWIDTH, KEPT, bandwidth),
-            dscp: reader.read(DSCP, KEPT, |text| dscp(text, may_raise_priority)),
-            max_connections: reader.read(MAX_CONNECTIONS, KEPT, connections),
+            egress_bandwidth: reader.read(EGRESS_BANDWIDTH, IGNORED, bandwidth),
+            ingress_bandwidth: reader.read(INGRESS_BANDWIDTH, IGNORED, bandwidth),
+            connection_bandwidth: reader.read(CONNECTION_BANDWIDTH, IGNORED, bandwidth),
+            dscp: reader.read(DSCP, IGNORED, |text| dscp(text, may_raise_priority)),
+            max_connections: reader.read(MAX_CONNECTIONS, IGNORED, connections),
             complaints: reader.complaints,
         };
         let unknown = all.keys().filter(|key| key.starts_with(PREFIX) && !OWN_KEYS.contains(&key.as_str()));
@@ -78,15 +78,6 @@ impl Annotations {
         };
         annotations.complaints.extend(unknown.map(complain).take(MAX_COMPLAINTS));
         annotations
-    }
-
-    /// Replaces each bad limit with what the same object said before.
-    pub fn keep_good_limits(&mut self, earlier: &Self) {
-        self.egress_bandwidth.recover(earlier.egress_bandwidth);
-        self.ingress_bandwidth.recover(earlier.ingress_bandwidth);
-        self.connection_bandwidth.recover(earlier.connection_bandwidth);
-        self.dscp.recover(earlier.dscp);
-        self.max_connections.recover(earlier.max_connections);
     }
 
     /// A pod's limits, and why its annotations keep it on the overlay: pod over namespace over default.
@@ -118,12 +109,6 @@ impl<T> Value<T> {
 
     fn good(self) -> Option<T> {
         if let Self::Good(value) = self { Some(value) } else { None }
-    }
-
-    fn recover(&mut self, earlier: Self) {
-        if matches!((&*self, &earlier), (Self::Bad, Self::Good(_))) {
-            *self = earlier;
-        }
     }
 }
 

@@ -1,7 +1,10 @@
 //! Raises Kubernetes Events, from a bounded queue and one at a time.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::time::Duration;
 
+use hostlane_model::budget::Budget;
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::events::v1::Event;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
@@ -10,28 +13,34 @@ use kube::api::PostParams;
 use kube::{Api, Client};
 use tokio::sync::mpsc;
 
-use crate::cluster::{Complaint, Subject};
+use crate::budgets::Budgets;
+use crate::cluster::{Complaint, Kind, Subject};
 
 const QUEUE_LENGTH: usize = 4096;
+/// So that one namespace cannot fill the queue.
+const EVENTS_PER_NAMESPACE: Budget = Budget::new(200, Duration::from_millis(200));
 /// The API server's limits, in bytes.
 const MAX_NOTE: usize = 1024;
 const MAX_FIELD: usize = 128;
 
 #[derive(Clone)]
-pub struct Recorder(mpsc::Sender<Event>);
+pub struct Recorder {
+    queue: mpsc::Sender<Event>,
+    budgets: Arc<Budgets<Option<String>>>,
+}
 
 impl Recorder {
     /// What is recorded comes out of the receiver, for [`deliver`].
     pub fn new() -> (Self, mpsc::Receiver<Event>) {
         let (queue, queued) = mpsc::channel(QUEUE_LENGTH);
-        (Self(queue), queued)
+        (Self { queue, budgets: Arc::default() }, queued)
     }
 
     /// Every replica makes the same complaint under the same name, so that one Event results.
     pub fn complain(&self, complaint: Complaint) {
         let mut hasher = DefaultHasher::new();
         complaint.hash(&mut hasher);
-        let mut event = event(complaint.subject, "controller", true, "InvalidAnnotation", &complaint.message);
+        let mut event = event(complaint.subject, "controller", true, complaint.reason, &complaint.message);
         event.metadata.name = Some(format!("hostlane.{:016x}", hasher.finish()));
         self.push(event);
     }
@@ -43,8 +52,9 @@ impl Recorder {
     }
 
     fn push(&self, event: Event) {
-        if self.0.try_send(event).is_err() {
-            tracing::debug!("dropped an Event: the queue is full");
+        let allowed = self.budgets.spend(event.metadata.namespace.clone(), EVENTS_PER_NAMESPACE);
+        if !allowed || self.queue.try_send(event).is_err() {
+            tracing::debug!("dropped an Event: too many");
         }
     }
 }
@@ -60,24 +70,34 @@ pub async fn deliver(client: Client, mut queued: mpsc::Receiver<Event>) {
 }
 
 /// Whether a write lost to another replica's.
-pub(crate) fn is_conflict(error: &kube::Error) -> bool {
+fn is_conflict(error: &kube::Error) -> bool {
     matches!(error, kube::Error::Api(status) if status.code == 409)
 }
 
 fn event(subject: Subject, instance: &str, warning: bool, reason: &str, message: &str) -> Event {
-    let (kind, namespace, name, uid) = match subject {
-        Subject::Pod { key, uid } => ("Pod", key.namespace, key.name, uid),
+    let Subject { kind, key, uid } = subject;
+    let api_version = match kind {
+        Kind::NetworkPolicy => "networking.k8s.io/v1",
+        Kind::EndpointSlice => "discovery.k8s.io/v1",
+        _ => "v1",
+    };
+    let namespace = match kind {
+        Kind::Node => None,
         // Filed inside the namespace, where its users look.
-        Subject::Namespace { name, uid } => ("Namespace", name.clone(), name, uid),
+        Kind::Namespace => Some(key.name.clone()),
+        _ => Some(key.namespace),
     };
     let clip = |text: &str, limit| Some(text[..text.floor_char_boundary(limit)].to_owned());
     Event {
-        metadata: ObjectMeta { namespace: Some(namespace.clone()), ..ObjectMeta::default() },
+        metadata: ObjectMeta {
+            namespace: namespace.clone().or(Some("default".into())),
+            ..ObjectMeta::default()
+        },
         regarding: Some(ObjectReference {
-            api_version: Some("v1".into()),
-            kind: Some(kind.into()),
-            namespace: Some(namespace),
-            name: Some(name),
+            api_version: Some(api_version.into()),
+            kind: Some(format!("{kind:?}")),
+            namespace,
+            name: Some(key.name),
             uid: Some(uid),
             ..ObjectReference::default()
         }),

@@ -1,19 +1,23 @@
 //! The cluster and its subscribers. What many routers need is encoded once, and shared by their queues.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use hostlane_api::controller::{self as api, Chunk, End, Part};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 use crate::cluster::input::Key;
-use crate::cluster::{Cluster, Commit, Kind, Report, Topic};
+use crate::cluster::{Cluster, Commit, Report, Topic};
+use crate::freshness::Freshness;
 
 /// A router that is this many updates behind is cut off, and starts again from a snapshot.
 pub const QUEUE_LENGTH: usize = 1024;
+
+/// A replica that has not heard from the API server for this long sends its routers elsewhere.
+pub const MAX_AGE: Duration = Duration::from_secs(30);
 
 /// Never held across an await.
 pub type SharedHub = Arc<Mutex<Hub>>;
@@ -28,7 +32,9 @@ pub struct StreamId(u64);
 #[derive(Debug)]
 pub struct Hub {
     cluster: Cluster,
-    unsynced: HashSet<Kind>,
+    freshness: Freshness,
+    /// When [`Hub::tick`] last ran. The view's age is judged as of then.
+    ticked: Instant,
     generation: u64,
     feeds: HashMap<String, (StreamId, mpsc::Sender<Vec<Chunk>>)>,
     reporters: HashMap<String, StreamId>,
@@ -44,7 +50,8 @@ impl Hub {
     pub fn new(cluster: Cluster, service: Key, port: u16) -> Self {
         Self {
             cluster,
-            unsynced: Kind::ALL.into(),
+            freshness: Freshness::default(),
+            ticked: Instant::now(),
             generation: 0,
             feeds: HashMap::new(),
             reporters: HashMap::new(),
@@ -69,15 +76,33 @@ impl Hub {
         outcome
     }
 
-    pub fn mark_synced(&mut self, kind: Kind) {
-        self.unsynced.remove(&kind);
+    pub fn freshness(&self) -> &Freshness {
+        &self.freshness
     }
 
-    /// A view that lacks any kind of object would open up what policy closes, or close what it opens.
+    /// Tells every router how old its view is, or lets them all go if it is too old.
+    pub fn tick(&mut self, now: Instant) {
+        self.ticked = now;
+        if let Err(cause) = self.readiness() {
+            for (node, _) in std::mem::take(&mut self.feeds) {
+                tracing::warn!(node, cause, "a router must find another replica");
+                self.cluster.unsubscribe(&node);
+            }
+        }
+        let mut commit = self.cluster.commit();
+        self.include_everyone(&mut commit);
+        self.deliver(commit, SystemTime::now());
+    }
+
+    /// A view that is old, or lacks any kind of object, would open up what policy closes.
     pub fn readiness(&self) -> Result<(), String> {
-        match Kind::ALL.iter().find(|kind| self.unsynced.contains(kind)) {
-            Some(kind) => Err(format!("the controller has not yet listed every {kind:?}")),
-            None => Ok(()),
+        let as_of = self.freshness.as_of();
+        let as_of = as_of.map_err(|kind| format!("the controller has not yet listed every {kind:?}"))?;
+        match self.ticked.saturating_duration_since(as_of) {
+            age if age > MAX_AGE => {
+                Err(format!("the controller has not heard from the API server for {} s", age.as_secs()))
+            }
+            _ => Ok(()),
         }
     }
 
@@ -130,6 +155,12 @@ impl Hub {
         StreamId(self.last_stream)
     }
 
+    fn include_everyone(&self, commit: &mut Commit) {
+        for node in self.feeds.keys() {
+            commit.deliveries.entry(node.as_str().into()).or_default();
+        }
+    }
+
     fn deliver(&mut self, mut commit: Commit, observed_at: SystemTime) {
         for topic in commit.news.iter().map(|(topic, _)| topic).chain(&commit.abandoned) {
             self.encoded.remove(topic);
@@ -137,9 +168,7 @@ impl Hub {
         let replicas = self.cluster.endpoints_of(&self.service.0, self.service.1);
         if replicas != self.replicas {
             self.replicas = replicas;
-            for node in self.feeds.keys() {
-                commit.deliveries.entry(node.as_str().into()).or_default();
-            }
+            self.include_everyone(&mut commit);
         }
         if commit.deliveries.is_empty() {
             return;
@@ -151,6 +180,7 @@ impl Hub {
             snapshot: false,
             observed_at: since_1970.as_micros() as u64,
             replicas: self.replicas.iter().map(|&replica| replica.into()).collect(),
+            age_millis: self.freshness.as_of().map_or(0, |as_of| as_of.elapsed().as_millis() as u64),
         };
         let mut news = vec![None; commit.news.len()];
         for (node, delivery) in commit.deliveries {

@@ -5,12 +5,15 @@
 
 pub mod annotations;
 pub mod authority;
+mod budgets;
 pub mod cluster;
 pub mod events;
+pub mod freshness;
 pub mod hub;
 pub mod metrics;
 pub mod objects;
 pub mod quantity;
 pub mod release;
 pub mod server;
+pub mod uninstall;
 pub mod watches;

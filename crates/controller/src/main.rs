@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use clap::{Args, Parser, Subcommand};
-use hostlane_api::http;
+use hostlane_api::http::{Endpoint, Metrics};
+use hostlane_api::listener::{self, Listener};
 use hostlane_controller::annotations::Mode;
-use hostlane_controller::authority::Authority;
 use hostlane_controller::cluster::Cluster;
 use hostlane_controller::cluster::input::Key;
 use hostlane_controller::events::Recorder;
@@ -17,14 +17,19 @@ use hostlane_controller::hub::Hub;
 use hostlane_controller::objects::Allowances;
 use hostlane_controller::server::Server;
 use hostlane_controller::watches::Watches;
-use hostlane_controller::{events, metrics, release};
-use kube::{Api, Client};
+use hostlane_controller::{authority, events, metrics, release, uninstall};
+use kube::{Api, Client, Config};
 use parking_lot::Mutex;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tracing_subscriber::EnvFilter;
 
-const AUTHORITY_RETRY_PAUSE: Duration = Duration::from_secs(1);
+const API_CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+/// A call, a list or a watch that is silent for this long has lost its server.
+const API_SILENCE: Duration = Duration::from_secs(30);
+/// Descriptors that routers' connections must leave for the API server and the HTTP endpoint.
+const RESERVED_DESCRIPTORS: usize = 640;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -41,8 +46,8 @@ struct Cli {
 enum Command {
     /// Serve the routers.
     Run(Options),
-    /// Have every router remove hostlane from its node.
-    Uninstall(Patience),
+    /// Remove hostlane from every node, or from none.
+    Uninstall,
     /// Check, from inside a pod, that the installation works.
     Selftest(Patience),
 }
@@ -97,10 +102,14 @@ async fn main() -> ExitCode {
 }
 
 async fn execute(Cli { namespace, command }: Cli) -> anyhow::Result<()> {
-    let client = Client::try_default().await.context("finding the API server")?;
+    let mut config = Config::infer().await.context("finding the API server")?;
+    (config.connect_timeout, config.read_timeout) = (Some(API_CONNECT_TIMEOUT), Some(API_SILENCE));
+    // The library's own retries pause for minutes.
+    (config.reset_reader_on_write, config.default_retry) = (true, false);
+    let client = Client::try_from(config)?;
     let mut terminated = signal(SignalKind::terminate())?;
     match command {
-        Command::Uninstall(patience) => release::uninstall(client, &namespace, patience.timeout()).await,
+        Command::Uninstall => uninstall::run(client, &namespace).await,
         Command::Selftest(patience) => release::selftest(client, &namespace, patience.timeout()).await,
         // There is nothing to drain: routers keep their view, and move to another replica.
         Command::Run(options) => tokio::select! {
@@ -111,28 +120,24 @@ async fn execute(Cli { namespace, command }: Cli) -> anyhow::Result<()> {
 }
 
 async fn run(client: Client, namespace: String, options: Options) -> anyhow::Result<()> {
-    let listen =
-        async |address| http::listen(address).await.with_context(|| format!("listening on {address}"));
-    let routers = listen((Ipv6Addr::UNSPECIFIED, options.port).into()).await?;
-    let probes = listen(options.http_address).await?;
+    let capacity = listener::raise_descriptor_limit().saturating_sub(RESERVED_DESCRIPTORS);
+    let routers = Listener::bind((Ipv6Addr::UNSPECIFIED, options.port).into(), capacity);
+    let mut routers = routers.with_context(|| format!("listening on port {}", options.port))?;
+    let http = Endpoint::bind(options.http_address);
+    let http = http.with_context(|| format!("listening on {}", options.http_address))?;
     let service = Key { namespace: namespace.clone(), name: release::CONTROLLER.into() };
     let hub = Arc::new(Mutex::new(Hub::new(Cluster::new(options.default_mode), service, options.port)));
     let (recorder, recorded) = Recorder::new();
 
     let mut tasks = JoinSet::new();
-    let probed = hub.clone();
-    tasks.spawn(http::serve(probes, metrics::registry(hub.clone()), move || probed.lock().readiness()));
+    let (held, mut authorities) = watch::channel(None);
+    let (probed, metrics) =
+        (hub.clone(), Metrics { public: metrics::registry(hub.clone()), ..Metrics::default() });
+    tasks.spawn(http.serve(metrics, move || probed.lock().readiness()));
     tasks.spawn(events::deliver(client.clone(), recorded));
+    tasks.spawn(authority::secret::keep(client.clone(), namespace.clone(), held));
     // Before the watches, so that a replica is not ready until it can serve.
-    let authority = loop {
-        match Authority::establish(&client, &namespace).await {
-            Ok(authority) => break authority,
-            Err(error) => {
-                tracing::warn!(cause = format!("{error:#}"), "no certificate authority yet; retrying")
-            }
-        }
-        tokio::time::sleep(AUTHORITY_RETRY_PAUSE).await;
-    };
+    authorities.wait_for(Option::is_some).await?;
     Watches {
         client: client.clone(),
         hub: hub.clone(),
@@ -141,11 +146,20 @@ async fn run(client: Client, namespace: String, options: Options) -> anyhow::Res
     }
     .spawn(&mut tasks);
 
-    let router_user = format!("system:serviceaccount:{namespace}:{}", options.router_service_account);
-    let server = Server { hub, authority, reviewer: Box::new(Api::all(client)), router_user, recorder };
-    tokio::select! {
-        outcome = server.serve(routers) => outcome,
-        // A replica that has stopped watching would serve stale policy for ever.
-        ended = tasks.join_next() => bail!("a task ended: {ended:?}"),
+    // Each authority gets a server of its own. Streams outlive the server that accepted them.
+    loop {
+        let server = Server {
+            hub: hub.clone(),
+            authority: authorities.borrow_and_update().clone().context("the authority is gone")?,
+            reviewer: Box::new(Api::all(client.clone())),
+            router_user: format!("system:serviceaccount:{namespace}:{}", options.router_service_account),
+            recorder: recorder.clone(),
+        };
+        tokio::select! {
+            outcome = server.serve(&mut routers) => return outcome,
+            Ok(()) = authorities.changed() => {}
+            // A replica that has stopped watching would serve stale policy for ever.
+            ended = tasks.join_next() => bail!("a task ended: {ended:?}"),
+        }
     }
 }

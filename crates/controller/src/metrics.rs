@@ -23,11 +23,17 @@ impl Collector for HubMetrics {
         let (mut scrape, hub) = (Scrape(encoder), self.0.lock());
         let census = hub.cluster().census().map(|(kind, count)| ([("kind", kind)], count as u64));
         scrape.gauges("objects", "What this replica tracks", census)?;
+        let refused = hub.cluster().refused() as u64;
+        scrape.gauge("refused_objects", "Objects that cannot be read, or are past a limit", refused)?;
         scrape.gauge(
             "synced",
-            "Whether every kind of object has been listed",
+            "Whether this replica is current, and serves",
             hub.readiness().is_ok().into(),
         )?;
+        if let Ok(as_of) = hub.freshness().as_of() {
+            let help = "Every change older than this is known to this replica";
+            scrape.gauge("view_age_seconds", help, as_of.elapsed().as_secs())?;
+        }
         scrape.gauge("routers", "Routers that follow this replica", hub.subscribers() as u64)?;
         scrape.counter("overruns", "Routers that were resynchronised for falling behind", hub.overruns())
     }

@@ -21,7 +21,7 @@ use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 use zerocopy::FromBytes;
 
-pub use self::ordinary::TcpConnection;
+pub use self::ordinary::{TcpConnection, TcpListener};
 use crate::guard::map::Map;
 use crate::guard::records::Tag;
 use crate::socket::TcpInfo;

@@ -4,6 +4,7 @@
 
 pub mod control;
 pub mod diag;
+pub mod failsafe;
 pub mod guard;
 pub mod host;
 pub mod mapped;

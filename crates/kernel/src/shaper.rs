@@ -83,8 +83,8 @@ impl Shaper {
         Ok(program(&self.object, name)?.as_fd().try_clone_to_owned()?)
     }
 
-    /// Replaces all limits, by sandbox and by the index of its veth, for live connections too.
-    pub fn set(&mut self, pods: &HashMap<u64, Limit>, links: &HashMap<u64, Limit>) -> libbpf_rs::Result<()> {
+    /// Replaces all limits, by sandbox and by the index of its veth.
+    pub fn set(&self, pods: &HashMap<u64, Limit>, links: &HashMap<u64, Limit>) -> libbpf_rs::Result<()> {
         for (name, limits) in [("limits", pods), ("link_limits", links)] {
             let map = self.map(name)?;
             limits
@@ -94,6 +94,11 @@ impl Shaper {
                 map.keys().filter(|key| !limits.keys().any(|kept| kept.as_bytes() == key)).collect();
             stale.iter().try_for_each(|key| map.delete(key))?;
         }
+        Ok(())
+    }
+
+    /// Has new and live lane connections keep to the rates that were set.
+    pub fn pace(&mut self, pods: &HashMap<u64, Limit>) -> libbpf_rs::Result<()> {
         let rates = pods.iter().map(|(sandbox, limit)| (*sandbox, limit.connection_rate));
         let rates: HashMap<_, _> = rates.filter(|(_, rate)| *rate != 0).collect();
         if self.paced.as_ref() != Some(&rates) {

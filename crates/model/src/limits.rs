@@ -12,3 +12,10 @@ pub struct Limits {
     pub dscp: Option<u8>,
     pub max_connections: Option<u32>,
 }
+
+impl Limits {
+    /// Whether all that the pod sends, or receives, is limited on both paths together.
+    pub fn has_total_bandwidth(&self) -> bool {
+        self.egress_bandwidth.or(self.ingress_bandwidth).is_some()
+    }
+}

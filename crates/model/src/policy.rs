@@ -74,7 +74,7 @@ pub enum Port {
 }
 
 /// A connection as one of a node's pods meets it. `port` is always the server's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Attempt {
     pub direction: Direction,
     pub peer: IpAddr,

@@ -46,6 +46,7 @@ reasons! {
     OwnPod "own-pod" "the destination is, or may be, the pod itself",
     Denied "denied" "NetworkPolicy denies the connection",
     NoListener "no-listener" "no program with the shim listens at the destination",
+    ListenerOption "listener-option" "the listener has a socket option that the lane cannot follow",
     ShortConnections "short-connections" "connections to this destination are too short to gain from the lane",
     PeerHeldBack "peer-held-back" "the destination pod is on the overlay",
     PeerUnreachable "peer-unreachable" "the destination's router did not answer in time",

@@ -65,6 +65,9 @@ pub struct NodeStatus {
     pub controller_connected: bool,
     /// Of the policy and view in force. Comparable only between nodes that follow the same replica.
     pub generation: Option<u64>,
+    /// The node enforces every change that is older than this. Null if its router has had no controller.
+    #[serde(default)]
+    pub policy_age_seconds: Option<u64>,
     pub policies: usize,
     pub pods: usize,
     pub lane_pods: usize,

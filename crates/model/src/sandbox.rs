@@ -11,6 +11,9 @@ use crate::wiring::stable_hash;
 /// Every node-side veth is named with this prefix, by which the firewall knows a pod's packets.
 pub const LINK_PREFIX: &str = "hlv";
 
+/// The name of both the CNI network and the plugin.
+pub const NETWORK: &str = "hostlane";
+
 /// Names one attachment of one sandbox. Unlike an address, it is not reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SandboxId(pub u64);

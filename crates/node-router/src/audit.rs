@@ -146,7 +146,9 @@ impl Entry {
         );
         if let Some(pod) = &self.sandbox.pod {
             let way = if direction == Direction::Ingress { "from" } else { "to" };
-            let peer = peer.unwrap_or_else(|| peer_address.to_string());
+            // The Event is for the pod's namespace, which is not to learn the names in another.
+            let is_neighbour = |peer: &String| peer.split('/').next() == Some(&pod.namespace);
+            let peer = peer.filter(is_neighbour).unwrap_or_else(|| peer_address.to_string());
             let message = format!(
                 "Cut {connections} {path} connection(s) {way} {peer} on port {port}: {side} is isolated by {isolated_by}"
             );

@@ -19,6 +19,10 @@ pub struct Config {
     #[arg(long, env = "HOSTLANE_CONTROLLER_SERVICE_PORT")]
     pub controller_port: u16,
 
+    /// The TCP port that the controller's replicas listen on, which pods must not reach.
+    #[arg(long, default_value_t = 9640)]
+    pub replica_port: u16,
+
     /// The certificate of the controller's authority.
     #[arg(long, default_value = "/etc/hostlane/ca/ca.crt")]
     pub ca_file: PathBuf,
@@ -34,6 +38,10 @@ pub struct Config {
     /// Where /healthz, /readyz and /metrics are served.
     #[arg(long, default_value = "[::]:9642")]
     pub http_address: SocketAddr,
+
+    /// A bearer token. Scrapers that send it also get the series that name pods.
+    #[arg(long)]
+    pub metrics_token_file: Option<PathBuf>,
 
     /// The UDP port of the tunnel.
     #[arg(long, default_value_t = 4789)]
@@ -63,13 +71,8 @@ pub struct Config {
     #[arg(long, default_value_t = 16384)]
     pub max_pod_sockets: u32,
 
-    /// The node's CNI plugin folder, as mounted here.
-    #[arg(long, default_value = "/host/cni/bin")]
-    pub cni_bin_dir: PathBuf,
-
-    /// The node's CNI configuration folder, as mounted here.
-    #[arg(long, default_value = "/host/cni/net.d")]
-    pub cni_conf_dir: PathBuf,
+    #[command(flatten)]
+    pub cni: CniFolders,
 
     /// The container runtime's NRI socket, as mounted here.
     #[arg(long, default_value = "/host/nri/nri.sock")]
@@ -78,6 +81,17 @@ pub struct Config {
     /// The programs that the router installs on the node.
     #[arg(long, default_value = "/usr/lib/hostlane")]
     pub programs_dir: PathBuf,
+}
+
+#[derive(Args, Clone, Debug)]
+pub struct CniFolders {
+    /// The node's CNI plugin folder, as mounted here.
+    #[arg(long, default_value = "/host/cni/bin")]
+    pub cni_bin_dir: PathBuf,
+
+    /// The node's CNI configuration folder, as mounted here.
+    #[arg(long, default_value = "/host/cni/net.d")]
+    pub cni_conf_dir: PathBuf,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

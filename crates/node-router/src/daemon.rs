@@ -1,31 +1,35 @@
 //! The router as a whole: the one writer of its state, and the order in which the parts follow a change.
 
 use std::fs;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::Context;
-use hostlane_api::http;
+use anyhow::{Context, bail};
+use hostlane_api::http::Endpoint;
 use hostlane_model::paths::Paths;
 use hostlane_model::sandbox::{Sandbox, SandboxId};
 use hostlane_model::view::Update;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, mpsc};
 
 use crate::audit::Audit;
 use crate::config::Config;
-use crate::lane::Lane;
+use crate::lane::report::Counters;
+use crate::lane::revocation::Revoker;
+use crate::lane::{self, Lane};
 use crate::nri::{self, Nri};
 use crate::overlay::Overlay;
 use crate::state::{SharedState, State};
 use crate::uplink::Uplink;
-use crate::{inspect, install, node_api, records};
+use crate::{inspect, install, node_api, records, repair};
 
 /// How long a registration waits to hear of its pod before the CNI plugin has to ask again.
 const POD_PATIENCE: Duration = Duration::from_secs(5);
 /// How long the first pod waits for the runtime to accept the NRI plugin. After that, it gets no shim.
 const NRI_PATIENCE: Duration = Duration::from_secs(1);
+/// A failed start of the lane is tried again after a pause that doubles within these bounds.
+const LANE_RETRY: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(16)];
 
 pub struct Router {
     pub config: Arc<Config>,
@@ -33,50 +37,60 @@ pub struct Router {
     pub uplink: Uplink,
     pub audit: Audit,
     pub overlay: Overlay,
-    /// Or why this node has only the overlay.
-    pub lane: Result<Arc<Lane>, String>,
-    pub nri: Nri,
+    pub counters: Counters,
+    /// Why this node has only the overlay, until the lane has started.
+    pub lane_failure: Mutex<Option<String>>,
+    /// The pods that have no network.
+    pub lost: Mutex<Vec<String>>,
+    lane: OnceLock<(Arc<Lane>, Nri)>,
+    revoker: Revoker,
     view_changed: Notify,
 }
 
 /// Runs until SIGTERM.
 pub async fn run(config: Config) -> anyhow::Result<()> {
     let mut terminated = signal(SignalKind::terminate())?;
-    let http_socket = http::listen(config.http_address).await.context("binding the HTTP address")?;
+    let http = Endpoint::bind(config.http_address).context("binding the HTTP address")?;
+    // On a full disk, the programs that are already there must do.
+    let installed = install::programs(&config).is_ok();
     let (updates, mut received) = mpsc::channel(64);
-    let router = Arc::new(Router::start(Arc::new(config), updates).await?);
+    let router = Arc::new(Router::start(Arc::new(config), updates)?);
+    if !router.start_lane().await {
+        tokio::spawn(router.clone().retry_lane());
+    }
 
     let overlay = router.overlay.clone();
     let readiness = move || overlay.ready().then_some(()).ok_or_else(|| "the overlay is not set up".into());
-    tokio::spawn(http::serve(http_socket, inspect::registry(&router), readiness));
+    tokio::spawn(http.serve(inspect::metrics(&router), readiness));
     tokio::spawn(inspect::advise(router.clone()));
+    let repaired = router.clone();
+    tokio::task::spawn_blocking(move || repair::run(&repaired, installed));
     let mut node_api = tokio::spawn(node_api::serve(router.clone()));
 
+    // Without any one of these, the node would go on reporting health while its policy went stale.
     let mut batch = Vec::new();
     loop {
         tokio::select! {
-            1.. = received.recv_many(&mut batch, 64) => router.apply(batch.drain(..)),
-            fails = router.overlay.shaping_fails() => {
-                router.state.write().shaping_fails = fails;
-                router.lane.iter().for_each(|lane| lane.reconsider());
-            }
+            count = received.recv_many(&mut batch, 64) => match count {
+                0 => bail!("the task that follows the controller has ended"),
+                _ => router.apply(batch.drain(..)),
+            },
+            () = router.overlay.ended() => bail!("the task that keeps the overlay has ended"),
+            () = router.revoker.ended() => bail!("the thread that revokes lane connections has ended"),
+            () = router.overlay.shaping_changed() => router.reconsider(),
             ended = &mut node_api => return ended?.context("serving the node's socket"),
             _ = terminated.recv() => break,
         }
     }
-    router.lane.iter().for_each(|lane| lane.stop());
-    Ok(())
+    router.lane().iter().for_each(|lane| lane.stop());
+    crate::overlay::hand_over().await
 }
 
 impl Router {
-    async fn start(config: Arc<Config>, updates: mpsc::Sender<Update>) -> anyhow::Result<Self> {
+    fn start(config: Arc<Config>, updates: mpsc::Sender<Update>) -> anyhow::Result<Self> {
         let paths = Paths::default();
         fs::create_dir_all(&paths.run)?;
-        // On a full disk, the programs that are already there must do.
-        if let Err(error) = install::programs(&config) {
-            tracing::error!("the node's programs were not updated: {error:#}");
-        }
-        let sandboxes = records::read_all(&paths).into_iter().map(|it| (it.id(), Arc::new(it))).collect();
+        let sandboxes = records::recover(&paths).into_iter().map(|it| (it.id(), Arc::new(it))).collect();
         let state = Arc::new(RwLock::new(State {
             node_name: config.node_name.clone(),
             sandboxes,
@@ -87,29 +101,79 @@ impl Router {
         report_sandboxes(&uplink, &state.read());
         let audit = Audit::new(state.clone(), uplink.clone());
         let overlay = Overlay::start(config.clone(), state.clone(), audit.clone())?;
-        let lane =
-            Lane::start(config.clone(), state.clone(), audit.clone(), uplink.clone(), overlay.clone()).await;
-        let lane = lane.map_err(|error| format!("{error:#}"));
-        let nri = match &lane {
-            Ok(lane) => {
-                tracing::info!(lsm = lane.has_lsm(), fault = lane.fault(), "the guard passed its self-test");
-                nri::start(config.nri_socket.clone(), lane.clone())
-            }
-            Err(cause) => {
-                tracing::error!(cause, "this node has no lane, and its pods use the overlay");
-                Nri::default()
-            }
-        };
-        let router = Self { config, state, uplink, audit, overlay, lane, nri, view_changed: Notify::new() };
-        router.await_nri().await;
-        Ok(router)
+        let revoker = Revoker::start(state.clone(), audit.clone(), uplink.clone())?;
+        let (counters, lane_failure, lost, lane, view_changed) = Default::default();
+        Ok(Self {
+            config,
+            state,
+            uplink,
+            audit,
+            overlay,
+            counters,
+            lane_failure,
+            lost,
+            lane,
+            revoker,
+            view_changed,
+        })
     }
 
-    async fn await_nri(&self) {
+    pub fn lane(&self) -> Option<&Arc<Lane>> {
+        self.lane.get().map(|(lane, _)| lane)
+    }
+
+    /// Whether new containers are being offered to the lane.
+    pub fn has_nri(&self) -> bool {
+        self.lane.get().is_some_and(|(_, nri)| nri.connected())
+    }
+
+    async fn start_lane(&self) -> bool {
+        let parts = lane::Parts {
+            config: self.config.clone(),
+            state: self.state.clone(),
+            audit: self.audit.clone(),
+            uplink: self.uplink.clone(),
+            overlay: self.overlay.clone(),
+            revoker: self.revoker.clone(),
+            counters: self.counters.clone(),
+        };
+        let lane = match Lane::start(parts).await {
+            Ok(lane) => lane,
+            Err(error) => {
+                lane::close_admission();
+                let cause = format!("{error:#}");
+                if self.lane_failure.lock().replace(cause.clone()).as_ref() != Some(&cause) {
+                    tracing::error!(cause, "this node has no lane, and its pods use the overlay");
+                }
+                return false;
+            }
+        };
+        tracing::info!(lsm = lane.has_lsm(), fault = lane.fault(), "the guard passed its self-test");
+        self.lane.get_or_init(|| (lane.clone(), nri::start(self.config.nri_socket.clone(), lane)));
+        self.lane_failure.lock().take();
+        self.reconsider();
         let deadline = tokio::time::Instant::now() + NRI_PATIENCE;
-        while self.lane.is_ok() && !self.nri.connected() && tokio::time::Instant::now() < deadline {
+        while !self.has_nri() && tokio::time::Instant::now() < deadline {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
+        true
+    }
+
+    async fn retry_lane(self: Arc<Self>) {
+        let [mut pause, longest] = LANE_RETRY;
+        loop {
+            tokio::time::sleep(pause).await;
+            if self.start_lane().await {
+                return;
+            }
+            pause = longest.min(2 * pause);
+        }
+    }
+
+    /// The revoker does not wait for the lane, which wakes it again once admission has closed.
+    fn reconsider(&self) {
+        self.revoker.wake(Vec::new());
+        self.lane().iter().for_each(|lane| lane.reconsider());
     }
 
     fn apply(&self, updates: impl Iterator<Item = Update>) {
@@ -124,7 +188,7 @@ impl Router {
             });
         }
         self.overlay.wake();
-        self.lane.iter().for_each(|lane| lane.reconsider());
+        self.reconsider();
         self.view_changed.notify_waiters();
     }
 
@@ -156,7 +220,7 @@ impl Router {
             report_sandboxes(&self.uplink, &state);
         }
         let synced = self.overlay.sync();
-        let joined = async { self.lane.iter().for_each(|lane| lane.join(&sandbox)) };
+        let joined = async { self.lane().iter().for_each(|lane| lane.join(&sandbox)) };
         tokio::join!(synced, joined).0
     }
 
@@ -171,7 +235,8 @@ impl Router {
         if state.sandboxes.remove(&id).is_some() {
             report_sandboxes(&self.uplink, &state);
             drop(state);
-            self.lane.iter().for_each(|lane| lane.leave(id));
+            self.lane().iter().for_each(|lane| lane.leave(id));
+            self.revoker.wake_for_leaver();
         }
     }
 }

@@ -10,6 +10,7 @@ mod node_api;
 pub mod nri;
 pub mod overlay;
 mod records;
+mod repair;
 pub mod state;
 pub mod uninstall;
 pub mod uplink;

@@ -4,9 +4,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Parser;
+use hostlane_api::listener::raise_descriptor_limit;
 use hostlane_router::config::Config;
 use hostlane_router::{daemon, inspect, uninstall};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
 /// The router is never on the data path, so more would cost memory and gain nothing.
@@ -18,9 +19,11 @@ const BLOCKING_THREADS: usize = 16_384;
 #[command(version, about)]
 enum Command {
     /// Serve this node.
-    Run(Config),
-    /// Remove every trace of hostlane from this node, and then wait to be stopped.
-    Uninstall(Config),
+    Run(Box<Config>),
+    /// Remove every trace of hostlane from this node.
+    Uninstall(uninstall::Options),
+    /// Wait to be stopped, as a DaemonSet's pod must once its work is done.
+    Idle,
     /// Put one of the CLI's questions, in JSON, to the running router.
     Inspect { question: String },
 }
@@ -29,8 +32,7 @@ fn main() -> anyhow::Result<ExitCode> {
     let command = Command::parse();
     let filter = EnvFilter::try_from_env("HOSTLANE_LOG").unwrap_or_else(|_| EnvFilter::new("info"));
     tracing_subscriber::fmt().json().flatten_event(true).with_env_filter(filter).init();
-    let most = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    raise_descriptor_limit();
 
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(WORKERS)
@@ -38,8 +40,15 @@ fn main() -> anyhow::Result<ExitCode> {
         .enable_all()
         .build()?;
     let outcome = match command {
-        Command::Run(config) => runtime.block_on(daemon::run(config)),
-        Command::Uninstall(config) => runtime.block_on(uninstall::run(config)),
+        Command::Run(config) => runtime.block_on(daemon::run(*config)),
+        // Its last words are shown to whoever uninstalls, so they are plain text.
+        Command::Uninstall(options) => {
+            return runtime.block_on(uninstall::run(options)).map(|()| ExitCode::SUCCESS);
+        }
+        Command::Idle => runtime.block_on(async {
+            signal(SignalKind::terminate())?.recv().await;
+            Ok(())
+        }),
         Command::Inspect { question } => return Ok(runtime.block_on(inspect::ask(question))),
     };
     // A pod can keep a blocking thread busy for as long as it likes.

@@ -22,8 +22,15 @@ pub struct State {
     pub sandboxes: BTreeMap<SandboxId, Arc<Sandbox>>,
     /// Services that some pod reaches on both paths, with the backends in the order of their steering TTLs.
     pub steered: BTreeMap<SocketAddr, Vec<SocketAddr>>,
-    /// Limits cannot be enforced on the lane, so pods that have any stay off it.
-    pub shaping_fails: bool,
+    /// While there is one, pods that have limits stay off the lane.
+    pub shaping_fault: Option<ShapingFault>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ShapingFault {
+    pub cause: String,
+    /// Whether bandwidth limits fail on the overlay as well as on the lane.
+    pub on_overlay: bool,
 }
 
 impl State {

@@ -1,40 +1,49 @@
 //! Removing every trace of hostlane from a node.
 
-use std::fs;
-use std::io::ErrorKind;
+use std::os::unix::net::UnixStream;
 
-use anyhow::Context;
-use hostlane_api::http;
+use anyhow::{Context, Result, ensure};
+use clap::Args;
 use hostlane_kernel::host::{self, Site};
-use hostlane_model::paths::{RUN_DIR, STATE_DIR};
-use prometheus_client::registry::Registry;
-use tokio::signal::unix::{SignalKind, signal};
+use hostlane_model::paths::{Paths, RUN_DIR, STATE_DIR};
+use rustix::fs::{Access, access};
+use rustix::io::Errno;
 
-use crate::config::Config;
+use crate::config::CniFolders;
 use crate::{install, lane, overlay};
 
-/// Cleans up, and then reports ready until SIGTERM, which is how the chart's hook knows that it has.
-pub async fn run(config: Config) -> anyhow::Result<()> {
-    let mut terminated = signal(SignalKind::terminate())?;
-    let outcomes = [
-        install::remove(&config),
-        lane::dismantle().context("ending the lane"),
-        Site::remove().context("removing the guard"),
-        overlay::uninstall(&config).await,
-        remove_folders(),
-    ];
-    outcomes.into_iter().collect::<anyhow::Result<()>>()?;
-    tracing::info!("hostlane has been removed from this node");
+#[derive(Args, Debug)]
+pub struct Options {
+    /// Only check that everything could be removed.
+    #[arg(long)]
+    dry_run: bool,
 
-    tokio::spawn(http::serve(http::listen(config.http_address).await?, Registry::default(), || Ok(())));
-    terminated.recv().await;
-    Ok(())
+    #[command(flatten)]
+    cni: CniFolders,
 }
 
-/// From the node's side, since in this container both are mount points.
-fn remove_folders() -> anyhow::Result<()> {
-    [RUN_DIR, STATE_DIR].into_iter().try_for_each(|folder| match fs::remove_dir_all(host::on_node(folder)) {
-        Err(error) if error.kind() != ErrorKind::NotFound => Err(error).context(format!("removing {folder}")),
-        _ => Ok(()),
-    })
+/// Removes all that it can, and reports the first failure. Running it again finishes the rest.
+pub async fn run(Options { dry_run, cni }: Options) -> Result<()> {
+    let folders = [RUN_DIR, STATE_DIR].map(host::on_node);
+    if dry_run {
+        let parents = folders.iter().filter_map(|folder| folder.parent());
+        let all =
+            parents.chain(folders.iter().chain([&cni.cni_bin_dir, &cni.cni_conf_dir]).map(AsRef::as_ref));
+        return all.into_iter().try_for_each(|folder| match access(folder, Access::WRITE_OK) {
+            Err(Errno::NOENT) => Ok(()),
+            outcome => outcome.with_context(|| format!("cannot write to {}", folder.display())),
+        });
+    }
+    let socket = host::on_node(&Paths::default().node_socket().to_string_lossy());
+    ensure!(UnixStream::connect(socket).is_err(), "a router is running on this node");
+    let outcomes = [
+        install::remove(&cni),
+        lane::dismantle().context("ending the lane"),
+        Site::remove().context("removing the guard"),
+        overlay::uninstall().await,
+    ];
+    let removed = folders.iter().map(|folder| install::remove_path(folder));
+    outcomes.into_iter().chain(removed).fold(Ok(()), Result::and)?;
+    tracing::info!("hostlane has been removed from this node");
+    Ok(())
 }

@@ -89,10 +89,10 @@ impl Listener {
 
     /// Asks the router for the companion, unless that is settled or was tried within the last second.
     pub fn attach(&self, fd: Fd) {
-        if self.settled.load(Relaxed) || !self.options().suit_a_listener() || !self.asked.take_turn() {
+        if self.settled.load(Relaxed) || !self.asked.take_turn() {
             return;
         }
-        match node::listen(fd) {
+        match node::listen(fd, !self.options().suit_a_listener()) {
             Listened::Later => return,
             Listened::Never => self.companion.close(),
             Listened::Companion(companion) => {
@@ -134,7 +134,11 @@ pub fn shutdown(call: &Call) -> Outcome {
 pub fn mirror_option(call: &Call) {
     let Some(listener) = Listener::at(call.fd(0)) else { return };
     let option = Options::of(call.int(1), call.int(2)).inherited();
-    listener.options.fetch_or(option.0, Relaxed);
+    let before = Options(listener.options.fetch_or(option.0, Relaxed));
+    if before.suit_a_listener() && !option.suit_a_listener() {
+        listener.companion.close();
+        listener.ask_again();
+    }
     listener.attach(call.fd(0));
     if let (1.., Some(companion)) = (option.0, listener.companion.get()) {
         let _ = call.on(companion).run();

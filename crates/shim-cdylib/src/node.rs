@@ -67,8 +67,9 @@ pub enum Listened {
     Never,
 }
 
-pub fn listen(listener: Fd) -> Listened {
-    match call_router(grpc::LISTEN, &ListenRequest {}, Some(listener)) {
+pub fn listen(listener: Fd, foreign_option: bool) -> Listened {
+    match call_router(grpc::LISTEN, &ListenRequest { foreign_option }, Some(listener)) {
+        Some(_) if foreign_option => Listened::Never,
         Some((ListenReply { opened: true, .. }, Some(companion))) => Listened::Companion(companion),
         Some((ListenReply { opened: false, retry: false, .. }, _)) => Listened::Never,
         _ => Listened::Later,

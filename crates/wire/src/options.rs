@@ -6,6 +6,7 @@ use libc::{IPPROTO_IP as IP, IPPROTO_IPV6 as IPV6, IPPROTO_TCP as TCP, SOL_SOCKE
 
 use crate::address::Endpoint;
 
+const SO_MEMINFO: c_int = 55;
 const SO_ZEROCOPY: c_int = 60;
 const SO_BUF_LOCK: c_int = 72;
 
@@ -17,6 +18,13 @@ pub trait Socket: Copy {
     fn int_option(self, level: c_int, name: c_int) -> Option<c_int> {
         let mut value = [0; size_of::<c_int>()];
         self.option(level, name, &mut value).map(|_| c_int::from_ne_bytes(value))
+    }
+
+    /// The memory held by what no option reads back, such as a TCP-MD5 key or a filter.
+    fn attached_bytes(self) -> u32 {
+        let mut counters = [0; size_of::<u32>() * (libc::SK_MEMINFO_OPTMEM as usize + 1)];
+        self.option(SOCKET, SO_MEMINFO, &mut counters);
+        counters.last_chunk().map_or(0, |bytes| u32::from_ne_bytes(*bytes))
     }
 }
 
@@ -77,10 +85,12 @@ const KNOWN: [(c_int, c_int, Role); 35] = [
 ];
 
 /// Of all the other options, those that programs are known to set and that can be read back.
-const FOREIGN: [(c_int, c_int); 8] = [
+const FOREIGN: [(c_int, c_int); 10] = [
     (TCP, libc::TCP_MAXSEG),
     (TCP, libc::TCP_FASTOPEN_CONNECT),
     (IP, libc::IP_TRANSPARENT),
+    (IP, libc::IP_MINTTL),
+    (IPV6, libc::IPV6_MINHOPCOUNT),
     (SOCKET, libc::SO_MARK),
     (SOCKET, libc::SO_BINDTODEVICE),
     (SOCKET, libc::SO_MAX_PACING_RATE),
@@ -171,21 +181,26 @@ impl Options {
 }
 
 /// The options of a new socket, by which to tell what was set on another without having watched.
-pub struct Defaults([Option<Value>; KNOWN.len() + FOREIGN.len()]);
+pub struct Defaults {
+    values: [Option<Value>; KNOWN.len() + FOREIGN.len()],
+    attached_bytes: u32,
+}
 
 impl Defaults {
     pub fn of(new_socket: impl Socket) -> Self {
         let mut names = Self::names();
-        Self(core::array::from_fn(|_| {
+        let values = core::array::from_fn(|_| {
             names.next().and_then(|(level, name)| Value::read(new_socket, level, name))
-        }))
+        });
+        Self { values, attached_bytes: new_socket.attached_bytes() }
     }
 
     pub fn changed_on(&self, socket: impl Socket) -> Options {
-        let changed = Self::names().zip(&self.0).filter(|&((level, name), default)| {
+        let changed = Self::names().zip(&self.values).filter(|&((level, name), default)| {
             default.is_some() && Value::read(socket, level, name) != *default
         });
-        Options(changed.fold(0, |bits, ((level, name), _)| bits | Options::of(level, name).0))
+        let attached = if socket.attached_bytes() > self.attached_bytes { Options::UNKNOWN } else { 0 };
+        Options(changed.fold(attached, |bits, ((level, name), _)| bits | Options::of(level, name).0))
     }
 
     fn names() -> impl Iterator<Item = (c_int, c_int)> {

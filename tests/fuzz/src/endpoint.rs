@@ -85,7 +85,7 @@ pub fn run(input: &[u8]) -> bool {
 pub fn requests() -> Vec<Vec<u8>> {
     let requests = [
         grpc::Request::new(grpc::DIAL, &pod::DialRequest { address_high: 1, address_low: 2, port: 80 }),
-        grpc::Request::new(grpc::LISTEN, &pod::ListenRequest {}),
+        grpc::Request::new(grpc::LISTEN, &pod::ListenRequest::default()),
         grpc::Request::new(grpc::INTERCEPT, &pod::InterceptRequest { errno: 1 }),
     ];
     requests.iter().flatten().map(|request| request.as_bytes().into()).collect()

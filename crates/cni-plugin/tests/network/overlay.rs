@@ -8,6 +8,7 @@ use hostlane_model::address::{Family, NodeIp, tunnel_address};
 use hostlane_model::policy::Protocol::{Tcp, Udp};
 use hostlane_wire::refusal::STEER_TTL_BASE;
 use rustix::net::{self, AddressFamily, SocketType, sockopt};
+use serde_json::json;
 
 use crate::cluster::{Cluster, FAMILIES, Node, OUTSIDE, Pod, node_entry, underlay};
 use crate::namespace::{Namespace, eventually};
@@ -47,7 +48,7 @@ fn assert_talks(client: &Pod, server: &Pod) {
 fn wiring(node: &Node) -> String {
     node.host.sh(
         "{ ip -br addr show scope global; ip route; ip -6 route | grep -v ^fe80; ip neigh show nud permanent
-                    bridge fdb | grep dst || true; nft list tables; nft -s list ruleset | wc -l; } | sort",
+                    bridge fdb | grep dst || true; nft list tables; nft -s list ruleset | xargs -n 1000 | tr ', ' '\n' | sort | cksum; } | sort",
     )
 }
 
@@ -224,6 +225,10 @@ fn whatever_is_flushed_comes_back_unasked() {
         "nft flush ruleset",
         "nft flush chain inet hostlane from_pod",
         "nft flush map inet hostlane egress",
+        "nft flush set inet hostlane sources4",
+        "nft add element inet hostlane nodes4 { 198.51.100.1 }",
+        "nft 'add table inet hostlane { flags dormant; }'",
+        "nft 'add chain inet hostlane forward { policy drop; }'",
         "ip route flush proto 104; ip -6 route flush proto 104",
         "ip neigh flush dev hostlane.vx nud permanent",
         "ip addr flush dev hostlane.vx",
@@ -233,6 +238,82 @@ fn whatever_is_flushed_comes_back_unasked() {
         node.host.sh(damage);
         eventually(&format!("`{damage}` is repaired"), || wiring(node) == intact);
         assert_talks(&a, &b);
+    }
+}
+
+#[test]
+fn with_the_table_gone_and_no_router_nothing_passes_to_or_from_a_pod() {
+    for damage in ["flush ruleset", "delete table inet hostlane", "flush table inet hostlane"] {
+        let mut cluster = Cluster::new(2);
+        let ([a, b], neighbour) = (two_pods(&cluster), cluster.nodes[0].pod("neighbour"));
+        let outside = cluster.outside.clone();
+        let addresses = |pod: &Pod| FAMILIES.map(|family| pod.address(family));
+        let hosts = [
+            (&a.host, addresses(&a)),
+            (&b.host, addresses(&b)),
+            (&neighbour.host, addresses(&neighbour)),
+            (&*outside, FAMILIES.map(|family| underlay(OUTSIDE, family))),
+        ];
+        let mut servers = Servers::default();
+        hosts.iter().for_each(|(host, addresses)| servers.add(host, addresses, &[80]));
+        let own_node = FAMILIES.map(|family| underlay(0, family));
+        servers.add(&cluster.nodes[0].host, &own_node, &[80]);
+        let assert_passes = |passes| {
+            let from_a = hosts[1..].iter().flat_map(|host| host.1).chain(own_node).map(|to| (&a.host, to));
+            let to_a = hosts[1..].iter().flat_map(|host| addresses(&a).map(|to| (host.0, to)));
+            let probes = from_a
+                .chain(to_a)
+                .flat_map(|(from, to)| [Tcp, Udp].map(|it| Probe::new(from, it, (to, 80), passes)));
+            assert_eq!(servers.surprises(&probes.collect::<Vec<_>>()), [""; 0], "{damage}: {passes}");
+        };
+        assert_passes(true);
+
+        let node = &mut cluster.nodes[0];
+        node.router = None;
+        node.host.sh(&format!("nft {damage}"));
+        // Not even one way.
+        let inboxes = hosts.map(|(host, _)| host.enter(|| UdpSocket::bind(("::", 81)).unwrap()));
+        for (from, to) in (1..4).flat_map(|other| [(0, other), (other, 0)]) {
+            hosts[to].1.iter().for_each(|address| _ = inboxes[from].send_to(b"?", (*address, 81)).unwrap());
+        }
+        let node_inbox = node.host.enter(|| UdpSocket::bind(("0.0.0.0", 81)).unwrap());
+        inboxes[0].send_to(b"?", (own_node[0], 81)).unwrap();
+        assert_passes(false);
+        for inbox in inboxes.into_iter().chain([node_inbox]) {
+            inbox.set_nonblocking(true).unwrap();
+            assert!(inbox.recv(&mut [0]).is_err(), "a datagram got through after `{damage}`");
+        }
+        node.start_router(&[]);
+        node.sync();
+        assert_passes(true);
+    }
+}
+
+#[test]
+fn other_plugins_stay_in_the_conflist_whatever_becomes_of_hostlanes_entry_or_the_file() {
+    let cluster = Cluster::new(1);
+    let (node, file) = (&cluster.nodes[0], format!("{CNI_FOLDER}/10-hostlane.conflist"));
+    let mut chained = node.conflist();
+    chained["plugins"].as_array_mut().unwrap().push(json!({"type": "mesh", "level": 3}));
+    chained["disableCheck"] = true.into();
+    let mut pods = 0;
+    let mut add_a_pod = || {
+        pods += 1;
+        node.pod(&format!("pod{pods}"))
+    };
+    node.host.sh(&format!("echo '{chained}' >{file}"));
+    add_a_pod();
+    assert_eq!(node.host.sh(&format!("cat {file}")), chained.to_string(), "the file was written again");
+    for damage in [
+        "sed -i s/1450/9/",
+        r#"sed -i 's/"type": "hostlane"/&, "stray": 1/'"#,
+        r"sed -i '1s/^/\xef\xbb\xbf/'",
+        "truncate -s 30",
+        "rm",
+    ] {
+        node.host.sh(&format!("{damage} {file}"));
+        add_a_pod();
+        assert_eq!(node.conflist(), chained, "after {damage}");
     }
 }
 
@@ -272,5 +353,4 @@ fn a_forward_policy_of_drop_lets_pods_through_and_uninstall_leaves_no_trace() {
     node.host.enter(|| router.uninstall());
     let left = node.host.sh(&format!("ip link; ip route; ip -6 route; nft list ruleset; ls {CNI_FOLDER}"));
     assert!(!["hostlane", "hlv", "244"].iter().any(|trace| left.contains(trace)), "{left}");
-    assert_eq!(node.host.sh("ls /var/lib/hostlane"), "");
 }

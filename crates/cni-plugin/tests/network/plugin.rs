@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use hostlane_model::address::Family;
+use hostlane_model::sandbox::Sandbox;
 use hostlane_model::view::LocalPod;
 use serde_json::{Value, json};
 
@@ -228,6 +229,43 @@ fn a_corrupt_record_keeps_its_address_until_its_pod_is_gone() {
     a.host.sh("ip link del eth0");
     assert_eq!(node.pod("c").address(Family::V4), a.address(Family::V4));
     assert_eq!(check(&node, &b), Ok(Value::Null));
+}
+
+#[test]
+fn a_deleted_record_keeps_its_address_too() {
+    let (node, _pods) = full_node();
+    node.host.sh(&format!("rm -r {RECORDS}"));
+    assert_error(node.call("ADD", &node.schedule("c"), json!({})), 100, "in use");
+}
+
+#[test]
+fn the_files_of_the_released_version_keep_their_meaning() {
+    let node = crate::cluster::Cluster::new(2).nodes.remove(1);
+    let released = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/released");
+    node.host.sh(&format!(
+        r#"mkdir -p {RECORDS}; cp {released}/records/* {RECORDS}; cp {released}/recent.v1.json {RECORDS}/..
+           sed -i "s/\"bootId\":\"[^\"]*/\"bootId\":\"$(cat /proc/sys/kernel/random/boot_id)/" {RECORDS}/*"#
+    ));
+    let path = node.host.sh(&format!("ls {RECORDS}/*"));
+    let text = node.host.sh(&format!("cat {path}"));
+    let record: Sandbox = serde_json::from_str(&text).unwrap();
+    assert_eq!(
+        (serde_json::to_string(&record).unwrap(), format!("{RECORDS}/{}.json", record.id())),
+        (text, path)
+    );
+    assert_eq!((record.version, record.id().link()), (Sandbox::VERSION, "hlvf2e3390a7908".into()));
+
+    // The configuration is the released one's, its cursor is at .3, and its record holds .1.
+    let list: Value =
+        serde_json::from_str(&node.host.sh(&format!("cat {released}/10-hostlane.conflist"))).unwrap();
+    let add = |name, fields| {
+        let pod = node.schedule(name);
+        (node.call("ADD", &pod, fields).unwrap()["ips"][0]["address"].clone(), pod)
+    };
+    assert_eq!(add("next", list["plugins"][0].clone()).0, "10.244.1.4/32");
+    assert_eq!(add("wrapped", json!({"ranges": ["10.244.1.0/30"]})).0, "10.244.1.2/32");
+    finish(node.spawn("DEL", &record.container_id, "", json!({}))).unwrap();
+    assert!(!node.host.sh(&format!("ls {RECORDS}")).contains(&record.id().to_string()));
 }
 
 #[test]

@@ -55,7 +55,17 @@ fn scenario(addresses: Vec<IpAddr>) -> impl Strategy<Value = Scenario> {
         (protocol(), name()).prop_map(|(protocol, name)| Port::Named(protocol, name)),
         (protocol(), 2..5u64).prop_map(|(protocol, group)| Port::Resolved(protocol, GroupId(group))),
     ];
-    let rule = (vec(peer, 0..4), vec(ports, 0..4)).prop_map(|(peers, ports)| Rule { peers, ports }).boxed();
+    // Enough single ports to make a set of them.
+    let crowd = (protocol(), subsequence(&PORTS[..], 0..3)).prop_map(|(protocol, ports)| {
+        ports
+            .into_iter()
+            .chain((100..140).step_by(2))
+            .map(|port| Port::Range(protocol, port..=port))
+            .collect()
+    });
+    let rule = (vec(peer, 0..4), prop_oneof![6 => vec(ports, 0..4), 1 => crowd])
+        .prop_map(|(peers, ports)| Rule { peers, ports })
+        .boxed();
     let rules = || option::weighted(0.6, vec(rule.clone(), 0..4));
     let policy = (rules(), rules()).prop_map(|(ingress, egress)| Policy { ingress, egress });
     let group = |ports: &'static [u16]| {
@@ -173,6 +183,27 @@ fn allow(peer: Peer, protocol: Protocol, port: u16) -> Rule {
 
 fn wait_for_metric(cluster: &Cluster, node: usize, line: &str) {
     eventually(line, || cluster.nodes[node].router.as_ref().unwrap().metrics().contains(line));
+}
+
+/// The destroyed socket's own reset is then out of sequence, and the other end ignores it.
+#[test]
+fn a_connection_that_has_lost_data_to_the_new_rules_is_reset_at_the_other_end_too() {
+    for (direction, node) in [(Direction::Egress, 0), (Direction::Ingress, 1)] {
+        let cluster = Cluster::new(2);
+        let pods = two_pods(&cluster);
+        let listener = pods[1].host.listen(80);
+        let client = pods[0].host.connect((pods[1].address(Family::V4), 80)).unwrap();
+        let mut ends = [client, listener.accept().unwrap().0];
+        let lose = "table ip lossy { chain c { type filter hook forward priority 0; tcp flags psh drop; }; }";
+        cluster.nodes[node].host.sh(&format!("nft '{lose}'"));
+        ends[node].write_all(b"lost").unwrap();
+        isolate(&cluster, &pods[node], direction, Vec::new());
+        for mut end in ends {
+            end.set_read_timeout(Some(PATIENCE)).unwrap();
+            let error = end.read(&mut [0]).unwrap_err().kind();
+            assert!(matches!(error, ErrorKind::ConnectionReset | ErrorKind::ConnectionAborted), "{error}");
+        }
+    }
 }
 
 #[test]

@@ -73,8 +73,8 @@ impl Router {
     /// Call it inside the node's namespaces.
     pub fn uninstall(self) {
         drop(self.runtime);
-        Runtime::new().unwrap().block_on(overlay::uninstall(&self.config)).unwrap();
-        hostlane_router::install::remove(&self.config).unwrap();
+        Runtime::new().unwrap().block_on(overlay::uninstall()).unwrap();
+        hostlane_router::install::remove(&self.config.cni).unwrap();
     }
 }
 

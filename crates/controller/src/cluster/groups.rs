@@ -75,10 +75,10 @@ impl Groups {
     /// Counts one pod into a group, or out of it.
     pub fn count(&mut self, id: GroupId, addresses: &[IpAddr], ports: &NamedPorts, joins: bool) {
         let Some(group) = self.groups.get_mut(&id) else { return };
-        let numbers = match &group.selection.named_port {
+        let numbers = match &group.selection.named_ports {
             None => vec![0],
-            Some((protocol, name)) => {
-                let named = ports.get(name).into_iter().flatten();
+            Some((protocol, names)) => {
+                let named = ports.iter().filter(|(name, _)| names.contains(*name)).flat_map(|(_, own)| own);
                 named.filter(|(own, _)| own == protocol).map(|(_, number)| *number).collect()
             }
         };

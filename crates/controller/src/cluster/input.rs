@@ -8,6 +8,7 @@ use hostlane_model::policy::{self, NamedPorts};
 use hostlane_model::reason::Reason;
 use hostlane_model::view;
 
+use super::policies::Size;
 use super::selector::{Labels, Selection, Selector};
 use crate::annotations::Annotations;
 
@@ -23,6 +24,9 @@ impl std::fmt::Display for Key {
         write!(formatter, "{}/{}", self.namespace, self.name)
     }
 }
+
+/// An object's `creationTimestamp` as the API server wrote it, which sorts by time.
+pub type Created = String;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Node {
@@ -55,7 +59,7 @@ pub struct Pod {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mirrored {
     pub uid: String,
-    pub claimed_at: i64,
+    pub claimed_at: Created,
 }
 
 impl Pod {
@@ -66,26 +70,25 @@ impl Pod {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Policy {
+    pub uid: String,
+    pub created: Created,
+    pub size: Size,
     pub subjects: Selector,
     pub ingress: Option<Vec<Rule>>,
     pub egress: Option<Vec<Rule>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Rule {
-    pub peers: Vec<Term<policy::Peer>>,
-    pub ports: Vec<Term<policy::Port>>,
-}
-
-/// A peer or a port: either final, or waiting for its group's ID.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Term<T> {
-    Literal(T),
-    Group(Selection),
+    pub peers: Vec<policy::Peer>,
+    pub ports: Vec<policy::Port>,
+    /// Further peers, and with named ports further ports, that wait for their group's ID.
+    pub groups: Vec<Selection>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Service {
+    pub uid: String,
     pub cluster_ips: Vec<IpAddr>,
     /// TCP ports, by name.
     pub ports: BTreeMap<String, u16>,
@@ -100,7 +103,8 @@ pub struct EndpointSlice {
     pub family: Family,
     /// TCP ports, by name.
     pub ports: BTreeMap<String, u16>,
-    pub endpoints: Vec<Endpoint>,
+    /// `None` if they could not be read.
+    pub endpoints: Option<Vec<Endpoint>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

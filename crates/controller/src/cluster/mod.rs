@@ -13,9 +13,9 @@ mod subscriptions;
 
 use std::collections::HashMap;
 
-use hostlane_model::view::PolicyName;
 use input::{Key, Node};
 pub use pods::Report;
+pub use policies::Size;
 pub use subscriptions::{Commit, Delivery, Topic};
 
 use crate::annotations::Mode;
@@ -26,10 +26,12 @@ pub struct Cluster {
     nodes: HashMap<String, Node>,
     pods: pods::Pods,
     groups: groups::Groups,
-    policies: HashMap<PolicyName, policies::Compiled>,
+    policies: policies::Policies,
     services: services::Services,
     subscriptions: subscriptions::Subscriptions,
     complaints: Vec<Complaint>,
+    /// The objects that could not be read, or are too large.
+    refused: HashMap<(Kind, Key), Complaint>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -49,16 +51,28 @@ impl Kind {
 
 /// What an Event is about.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Subject {
-    Pod { key: Key, uid: String },
-    Namespace { name: String, uid: String },
+pub struct Subject {
+    pub kind: Kind,
+    pub key: Key,
+    pub uid: String,
 }
 
-/// A bad annotation, reported once.
+/// What is wrong with an object, reported once.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Complaint {
     pub subject: Subject,
+    pub reason: &'static str,
     pub message: String,
+}
+
+impl Subject {
+    fn complaint(&self, reason: &'static str, message: String) -> Complaint {
+        Complaint { subject: self.clone(), reason, message }
+    }
+
+    fn refusal(&self, message: String) -> Complaint {
+        self.complaint("ObjectRefused", message)
+    }
 }
 
 impl Cluster {
@@ -86,14 +100,31 @@ impl Cluster {
     /// The objects of one kind that the cluster holds.
     pub fn keys(&self, kind: Kind) -> Vec<Key> {
         let unscoped = |name: &String| Key { namespace: String::new(), name: name.clone() };
-        match kind {
+        let mut keys: Vec<_> = match kind {
             Kind::Node => self.nodes.keys().map(unscoped).collect(),
             Kind::Namespace => self.pods.namespaces.keys().map(unscoped).collect(),
             Kind::Pod => self.pods.keys().cloned().collect(),
-            Kind::NetworkPolicy => self.policies.values().map(|policy| policy.key.clone()).collect(),
+            Kind::NetworkPolicy => self.policies.keys().collect(),
             Kind::Service => self.services.services.keys().cloned().collect(),
             Kind::EndpointSlice => self.services.slices.keys().cloned().collect(),
+        };
+        keys.extend(self.refused.keys().filter(|(own, _)| *own == kind).map(|(_, key)| key.clone()));
+        keys
+    }
+
+    /// Notes why an object was not taken as it is, or with `None` that it was, or is gone.
+    pub fn set_refusal(&mut self, subject: Subject, cause: Option<String>) {
+        let refusal = cause.map(|cause| subject.refusal(cause));
+        let key = (subject.kind, subject.key);
+        if self.refused.remove(&key) != refusal {
+            self.complaints.extend(refusal.clone());
         }
+        self.refused.extend(refusal.map(|refusal| (key, refusal)));
+    }
+
+    /// How many objects are not in force as they are written.
+    pub fn refused(&self) -> usize {
+        self.refused.len() + self.policies.crowded_out() + self.services.oversized.len()
     }
 
     /// How many of each thing the cluster holds.

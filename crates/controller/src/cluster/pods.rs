@@ -10,8 +10,8 @@ use hostlane_model::view::LocalPod;
 
 use super::groups::Group;
 use super::input::{Key, Namespace, Pod};
-use super::selector::{Anchor, Index, Labels, Place, Selection, anchors};
-use super::{Cluster, Complaint, Subject};
+use super::selector::{Anchor, Index, Labels, Place, PodSelector, Selection, anchors};
+use super::{Cluster, Complaint, Kind, Subject};
 use crate::annotations::Annotations;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -66,33 +66,42 @@ impl Pods {
         self.index.find(vec![Anchor::new(Place::Namespace(name), None)]).into_iter().copied().collect()
     }
 
-    pub fn selected_by(&self, selection: &Selection) -> Vec<PodId> {
-        let places = selection.places().into_iter().flat_map(|place| match place {
+    pub fn selected_by(&self, selection: &Selection) -> BTreeSet<PodId> {
+        let mut selected = BTreeSet::new();
+        for selector in &selection.any_of {
+            for id in self.candidates(selector) {
+                if !selected.contains(id) && self.is_selected(&self.entries[id], selector) {
+                    selected.insert(*id);
+                }
+            }
+        }
+        selected
+    }
+
+    fn candidates(&self, selector: &PodSelector) -> Vec<&PodId> {
+        let places = selector.places().into_iter().flat_map(|place| match place {
             Place::NamespaceWith(_) => {
                 let names = self.namespace_index.find(vec![Anchor::new(place, None)]);
                 names.into_iter().map(|name| Place::Namespace(name)).collect()
             }
             place => vec![place],
         });
-        let selected = |id: &&PodId| self.is_selected(&self.entries[id], selection);
-        self.index
-            .find(anchors(places, selection.pods.demanded()))
-            .into_iter()
-            .filter(selected)
-            .copied()
-            .collect()
+        let (places, labels) = (places.collect::<Vec<_>>(), selector.pods.demanded());
+        // Looking for each label in each place would cost their product.
+        let labels = if places.len() > 1 && labels.len() > 1 { vec![None] } else { labels };
+        self.index.find(anchors(places, labels))
     }
 
     /// Until its namespace is known, nothing selects a pod and its router does not hear of it.
-    fn is_selected(&self, Entry { key, pod, .. }: &Entry, selection: &Selection) -> bool {
+    fn is_selected(&self, Entry { key, pod, .. }: &Entry, selector: &PodSelector) -> bool {
         let namespace = self.namespaces.get(&key.namespace);
-        namespace.is_some_and(|namespace| selection.selects(&key.namespace, &namespace.labels, &pod.labels))
+        namespace.is_some_and(|namespace| selector.selects(&key.namespace, &namespace.labels, &pod.labels))
     }
 }
 
-fn pod_anchors<'a>(key: &'a Key, pod: &'a Pod, more: impl Iterator<Item = Place<'a>>) -> Vec<Anchor> {
+fn pod_anchors(key: &Key, pod: &Pod) -> Vec<Anchor> {
     let places = [Place::Anywhere, Place::Namespace(&key.namespace)];
-    anchors(places.into_iter().chain(more), once(None).chain(pod.labels.iter().map(Some)))
+    anchors(places, once(None).chain(pod.labels.iter().map(Some)))
 }
 
 fn namespace_anchors(labels: &Labels) -> Vec<Anchor> {
@@ -100,15 +109,15 @@ fn namespace_anchors(labels: &Labels) -> Vec<Anchor> {
 }
 
 impl Cluster {
-    pub fn set_pod(&mut self, key: Key, mut pod: Option<Pod>) {
+    pub fn set_pod(&mut self, key: Key, pod: Option<Pod>) {
         let earlier = self.pods.ids.get(&key).map(|id| &self.pods.entries[id].pod);
-        if let Some(pod) = &mut pod {
-            let same = earlier.filter(|earlier| earlier.uid == pod.uid).map(|earlier| &earlier.annotations);
-            let subject = || Subject::Pod { key: key.clone(), uid: pod.uid.clone() };
-            self.complaints.extend(review(&mut pod.annotations, same, subject));
-        }
         if earlier == pod.as_ref() {
             return;
+        }
+        if let Some(pod) = &pod {
+            let same = earlier.filter(|earlier| earlier.uid == pod.uid).map(|earlier| &earlier.annotations);
+            let subject = Subject { kind: Kind::Pod, key: key.clone(), uid: pod.uid.clone() };
+            self.complaints.extend(review(&pod.annotations, same, &subject));
         }
         if let Some(id) = self.pods.ids.remove(&key) {
             self.remove_pod(id);
@@ -122,7 +131,7 @@ impl Cluster {
         let pods = &mut self.pods;
         pods.last_id += 1;
         let (id, node, uid) = (PodId(pods.last_id), pod.node.clone(), pod.runtime_uid().to_owned());
-        pods.index.insert(pod_anchors(&key, &pod, [].into_iter()), &id);
+        pods.index.insert(pod_anchors(&key, &pod), &id);
         pods.ids.insert(key.clone(), id);
         pods.entries.insert(id, Entry { key, pod, addresses: Vec::new() });
         let claimants = pods.hosts.entry(node.clone()).or_default().claimants.entry(uid.clone()).or_default();
@@ -130,7 +139,7 @@ impl Cluster {
         // A forged mirror displaces neither an ordinary pod nor an older mirror.
         claimants.sort_by_key(|id| {
             let Entry { key, pod, .. } = &pods.entries[id];
-            (pod.mirrored.as_ref().map(|mirrored| mirrored.claimed_at), key)
+            (pod.mirrored.as_ref().map(|mirrored| &mirrored.claimed_at), key)
         });
         self.claim_changed(&node, &uid);
     }
@@ -138,7 +147,7 @@ impl Cluster {
     fn remove_pod(&mut self, id: PodId) {
         self.readdress(id, Vec::new());
         let Some(Entry { key, pod, .. }) = self.pods.entries.remove(&id) else { return };
-        self.pods.index.remove(pod_anchors(&key, &pod, [].into_iter()), &id);
+        self.pods.index.remove(pod_anchors(&key, &pod), &id);
         let uid = pod.runtime_uid();
         if let Some(host) = self.pods.hosts.get_mut(&pod.node) {
             let claimants = host.claimants.entry(uid.into()).or_default();
@@ -165,15 +174,15 @@ impl Cluster {
         }
     }
 
-    pub fn set_namespace(&mut self, Key { name, .. }: Key, mut namespace: Option<Namespace>) {
-        let earlier = self.pods.namespaces.get(&name);
-        if let Some(new) = &mut namespace {
-            let same = earlier.filter(|earlier| earlier.uid == new.uid).map(|earlier| &earlier.annotations);
-            let subject = || Subject::Namespace { name: name.clone(), uid: new.uid.clone() };
-            self.complaints.extend(review(&mut new.annotations, same, subject));
-        }
+    pub fn set_namespace(&mut self, key: Key, namespace: Option<Namespace>) {
+        let (name, earlier) = (key.name.clone(), self.pods.namespaces.get(&key.name));
         if earlier == namespace.as_ref() {
             return;
+        }
+        if let Some(new) = &namespace {
+            let same = earlier.filter(|earlier| earlier.uid == new.uid).map(|earlier| &earlier.annotations);
+            let subject = Subject { kind: Kind::Namespace, key, uid: new.uid.clone() };
+            self.complaints.extend(review(&new.annotations, same, &subject));
         }
         // A pod's own router hears of its namespace's annotations, but never of its labels.
         let resettled = earlier.map(|it| &it.annotations) != namespace.as_ref().map(|it| &it.annotations);
@@ -279,10 +288,10 @@ impl Cluster {
 
     fn groups_of<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = (GroupId, &'a Group)> {
         let namespace = self.pods.namespaces.get(&entry.key.namespace);
-        let places = namespace.into_iter().flat_map(|namespace| namespace.labels.iter());
-        let candidates =
-            self.groups.candidates(pod_anchors(&entry.key, &entry.pod, places.map(Place::NamespaceWith)));
-        candidates.filter(|(_, group)| self.pods.is_selected(entry, &group.selection))
+        let mut anchors = pod_anchors(&entry.key, &entry.pod);
+        anchors.extend(namespace.into_iter().flat_map(|namespace| namespace_anchors(&namespace.labels)));
+        let selects = |selector| self.pods.is_selected(entry, selector);
+        self.groups.candidates(anchors).filter(move |(_, group)| group.selection.any_of.iter().any(selects))
     }
 
     pub(super) fn local_pod(&self, node: &str, runtime_uid: &str) -> Option<LocalPod> {
@@ -300,7 +309,6 @@ impl Cluster {
             ports: pod.ports.clone(),
             limits,
             seccomp: pod.annotations.asks_for_seccomp(&namespace.annotations),
-            // The spec comes first: it can call for revocation, which opting out never does.
             held_back: pod.held_back.or(annotated),
         })
     }
@@ -314,20 +322,13 @@ impl Cluster {
     /// The pod that a node's router knows by this UID.
     pub fn pod_on(&self, node: &str, runtime_uid: &str) -> Option<Subject> {
         let Entry { key, pod, .. } = &self.pods.entries[&self.pods.standing_for(node, runtime_uid)?];
-        Some(Subject::Pod { key: key.clone(), uid: pod.uid.clone() })
+        Some(Subject { kind: Kind::Pod, key: key.clone(), uid: pod.uid.clone() })
     }
 }
 
-/// Keeps an object's last good limits, and returns the complaints that are new.
-fn review(
-    annotations: &mut Annotations,
-    earlier: Option<&Annotations>,
-    subject: impl Fn() -> Subject,
-) -> Vec<Complaint> {
-    if let Some(earlier) = earlier {
-        annotations.keep_good_limits(earlier);
-    }
+/// The complaints that are new.
+fn review(annotations: &Annotations, earlier: Option<&Annotations>, subject: &Subject) -> Vec<Complaint> {
     let is_new = |message: &&String| earlier.is_none_or(|earlier| !earlier.complaints.contains(message));
-    let complaint = |message: &String| Complaint { subject: subject(), message: message.clone() };
+    let complaint = |message: &String| subject.complaint("InvalidAnnotation", message.clone());
     annotations.complaints.iter().filter(is_new).map(complaint).collect()
 }

@@ -1,17 +1,84 @@
-//! NetworkPolicies, with each selector replaced by its group.
+//! NetworkPolicies, with each selector replaced by its group, as far as their namespace has room.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 
 use hostlane_model::policy::{self, GroupId, Peer, Port};
 use hostlane_model::view::PolicyName;
 
-use super::Cluster;
-use super::input::{Key, Policy, Rule, Term};
-use super::selector::{Scope, Selection};
+use super::input::{Created, Key, Policy, Rule};
+use super::selector::{PodSelector, Scope, Selection, Selector};
 use super::subscriptions::Topic;
+use super::{Cluster, Kind, Subject};
+
+const MAX_PER_NAMESPACE: usize = 2000;
+
+/// What one policy holds, or all those of a namespace.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Size {
+    pub rules: usize,
+    /// Selectors, their requirements, and the values of those.
+    pub terms: usize,
+    /// Numbered ports, blocks, and the exceptions of those.
+    pub numbers: usize,
+    pub named_ports: usize,
+}
+
+impl Size {
+    pub const MAX_POLICY: Self = Self { rules: 250, terms: 10_000, numbers: 10_000, named_ports: 500 };
+    pub const MAX_NAMESPACE: Self = Self { rules: 5000, terms: 100_000, numbers: 50_000, named_ports: 5000 };
+
+    /// The first limit that it is past, in words.
+    pub fn excess_over(self, limit: Self) -> Option<String> {
+        let counts = [
+            (self.rules, limit.rules, "rules"),
+            (self.terms, limit.terms, "selectors, requirements and values"),
+            (self.numbers, limit.numbers, "numbered ports and CIDRs"),
+            (self.named_ports, limit.named_ports, "named ports"),
+        ];
+        let (_, limit, what) = counts.into_iter().find(|(count, limit, _)| count > limit)?;
+        Some(format!("more than {limit} {what}"))
+    }
+
+    fn plus(self, other: Self) -> Self {
+        Self {
+            rules: self.rules + other.rules,
+            terms: self.terms + other.terms,
+            numbers: self.numbers + other.numbers,
+            named_ports: self.named_ports + other.named_ports,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Policies {
+    namespaces: HashMap<String, Namespace>,
+    compiled: HashMap<PolicyName, Compiled>,
+    changed: HashSet<String>,
+}
+
+/// Room goes to the oldest, which every replica can tell alike.
+#[derive(Debug, Default)]
+struct Namespace {
+    created: HashMap<String, Created>,
+    by_age: BTreeMap<(Created, String), (PolicyName, Arc<Policy>)>,
+    compiled: HashSet<PolicyName>,
+}
+
+/// How much of a policy is in force.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Fit {
+    Whole,
+    /// It isolates its pods and allows nothing, since the namespace would hold this excess.
+    WithoutRules(String),
+    /// It is the first of too many, and isolates the whole namespace on behalf of all that follow.
+    Overflow,
+}
 
 #[derive(Debug)]
 pub(super) struct Compiled {
-    pub key: Key,
-    source: Policy,
+    source: Arc<Policy>,
+    fit: Fit,
     subjects: GroupId,
     pub policy: policy::Policy,
 }
@@ -33,15 +100,88 @@ impl Compiled {
     }
 }
 
+impl Policies {
+    pub fn get(&self, name: &PolicyName) -> Option<&Compiled> {
+        self.compiled.get(name)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = Key> {
+        self.namespaces.iter().flat_map(|(namespace, held)| {
+            held.created.keys().map(|name| Key { namespace: namespace.clone(), name: name.clone() })
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        self.namespaces.values().map(|held| held.created.len()).sum()
+    }
+
+    /// How many are not in force for want of room in their namespace.
+    pub fn crowded_out(&self) -> usize {
+        self.len() - self.compiled.values().filter(|compiled| compiled.fit == Fit::Whole).count()
+    }
+}
+
+impl Namespace {
+    fn fits(&self) -> Vec<(String, PolicyName, Arc<Policy>, Fit)> {
+        let mut used = Size::default();
+        let considered = self.by_age.iter().take(MAX_PER_NAMESPACE + 1).enumerate();
+        let fits = considered.map(|(index, ((_, short), (name, source)))| {
+            let fit = match used.plus(source.size).excess_over(Size::MAX_NAMESPACE) {
+                _ if index == MAX_PER_NAMESPACE => Fit::Overflow,
+                Some(excess) => Fit::WithoutRules(excess),
+                None => {
+                    used = used.plus(source.size);
+                    Fit::Whole
+                }
+            };
+            (short.clone(), name.clone(), source.clone(), fit)
+        });
+        fits.collect()
+    }
+}
+
 impl Cluster {
+    /// It is compiled at the next commit.
     pub fn set_policy(&mut self, key: Key, source: Option<Policy>) {
         let name = PolicyName::from(key.to_string());
-        if self.policies.get(&name).map(|compiled| &compiled.source) == source.as_ref() {
-            return;
+        let held = self.policies.namespaces.entry(key.namespace.clone()).or_default();
+        if let Some(created) = held.created.remove(&key.name) {
+            held.by_age.remove(&(created, key.name.clone()));
         }
-        // The new version takes its groups before the old one lets go, so those they share live on.
-        let new = source.map(|source| self.compile(key, source));
-        let old = self.policies.remove(&name);
+        if let Some(source) = source {
+            held.created.insert(key.name.clone(), source.created.clone());
+            held.by_age.insert((source.created.clone(), key.name), (name, Arc::new(source)));
+        }
+        self.policies.changed.insert(key.namespace);
+    }
+
+    pub(super) fn settle_policies(&mut self) {
+        for namespace in std::mem::take(&mut self.policies.changed) {
+            let Some(mut held) = self.policies.namespaces.remove(&namespace) else { continue };
+            let mut gone = std::mem::take(&mut held.compiled);
+            for (short, name, source, fit) in held.fits() {
+                gone.remove(&name);
+                held.compiled.insert(name.clone());
+                match self.policies.compiled.get_mut(&name) {
+                    // Equal pointers are the quick way to know it next time.
+                    Some(known) if known.fit == fit && known.source == source => known.source = source,
+                    _ => {
+                        let compiled =
+                            self.compile(Key { namespace: namespace.clone(), name: short }, source, fit);
+                        self.replace_policy(name, Some(compiled));
+                    }
+                }
+            }
+            gone.into_iter().for_each(|name| self.replace_policy(name, None));
+            if !held.created.is_empty() {
+                self.policies.namespaces.insert(namespace, held);
+            }
+        }
+    }
+
+    /// The new version has taken its groups before the old one lets go, so those they share live on.
+    fn replace_policy(&mut self, name: PolicyName, new: Option<Compiled>) {
+        let old = self.policies.compiled.remove(&name);
         let [old_subjects, new_subjects] = [&old, &new].map(|policy| Some(policy.as_ref()?.subjects));
         if old_subjects != new_subjects {
             old_subjects.into_iter().for_each(|group| self.govern(group, &name, false));
@@ -50,7 +190,7 @@ impl Cluster {
         if let Some(old) = old {
             old.groups().chain([old.subjects]).for_each(|group| self.groups.release(group));
         }
-        self.policies.extend(new.map(|new| (name.clone(), new)));
+        self.policies.compiled.extend(new.map(|new| (name.clone(), new)));
         self.subscriptions.republish(Topic::Policy(name));
     }
 
@@ -66,27 +206,29 @@ impl Cluster {
         }
     }
 
-    fn compile(&mut self, key: Key, source: Policy) -> Compiled {
-        let scope = Scope::Namespace(key.namespace.clone());
-        let subjects = self.group(&Selection { scope, pods: source.subjects.clone(), named_port: None });
-        let [ingress, egress] = [&source.ingress, &source.egress]
-            .map(|rules| Some(rules.as_ref()?.iter().map(|rule| self.compile_rule(rule)).collect()));
-        Compiled { key, source, subjects, policy: policy::Policy { ingress, egress } }
+    fn compile(&mut self, key: Key, source: Arc<Policy>, fit: Fit) -> Compiled {
+        let pods = if fit == Fit::Overflow { Selector::default() } else { source.subjects.clone() };
+        let subjects = self
+            .group(&Selection::of([PodSelector { scope: Scope::Namespace(key.namespace.clone()), pods }]));
+        let [ingress, egress] = [&source.ingress, &source.egress].map(|rules| match fit {
+            Fit::Whole => Some(rules.as_ref()?.iter().map(|rule| self.compile_rule(rule)).collect()),
+            Fit::WithoutRules(_) => rules.as_ref().map(|_| Vec::new()),
+            Fit::Overflow => Some(Vec::new()),
+        });
+        let subject = Subject { kind: Kind::NetworkPolicy, key, uid: source.uid.clone() };
+        self.complaints.extend(fit.explanation().map(|cause| subject.refusal(cause)));
+        Compiled { source, fit, subjects, policy: policy::Policy { ingress, egress } }
     }
 
     fn compile_rule(&mut self, rule: &Rule) -> policy::Rule {
-        let peers = rule.peers.iter().map(|peer| match peer {
-            Term::Literal(peer) => peer.clone(),
-            Term::Group(selection) => Peer::Pods(self.group(selection)),
-        });
-        let peers = peers.collect();
-        let ports = rule.ports.iter().filter_map(|port| match port {
-            Term::Literal(port) => Some(port.clone()),
-            Term::Group(selection) => {
-                Some(Port::Resolved(selection.named_port.as_ref()?.0, self.group(selection)))
+        let (mut peers, mut ports) = (rule.peers.clone(), rule.ports.clone());
+        for selection in &rule.groups {
+            match selection.named_ports {
+                None => peers.push(Peer::Pods(self.group(selection))),
+                Some((protocol, _)) => ports.push(Port::Resolved(protocol, self.group(selection))),
             }
-        });
-        policy::Rule { peers, ports: ports.collect() }
+        }
+        policy::Rule { peers, ports }
     }
 
     fn group(&mut self, selection: &Selection) -> GroupId {
@@ -95,5 +237,20 @@ impl Cluster {
             self.fill(group, selection);
         }
         group
+    }
+}
+
+impl Fit {
+    fn explanation(&self) -> Option<String> {
+        match self {
+            Self::Whole => None,
+            Self::WithoutRules(excess) => Some(format!(
+                "With the older policies of its namespace, it makes {excess}. It isolates its pods and allows nothing."
+            )),
+            Self::Overflow => Some(format!(
+                "Its namespace has {MAX_PER_NAMESPACE} older policies. It and all newer ones allow nothing, \
+                 and every pod of the namespace is isolated in both directions."
+            )),
+        }
     }
 }

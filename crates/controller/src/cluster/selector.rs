@@ -28,7 +28,7 @@ impl Labels {
 pub(super) type Label<'a> = (&'a str, &'a str);
 
 /// Every requirement must hold, so an empty selector selects everything.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Selector(pub BTreeSet<(String, Requirement)>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -62,19 +62,25 @@ impl Selector {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Scope {
     Namespace(String),
     Matching(Selector),
 }
 
-/// What defines a group.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Selection {
+/// One peer of a rule, or the subjects of a policy.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct PodSelector {
     pub scope: Scope,
     pub pods: Selector,
-    /// The port that the group resolves for each of its pods.
-    pub named_port: Option<(Protocol, String)>,
+}
+
+/// What defines a group. A rule's peers make one group, so its cost does not multiply by their number.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Selection {
+    pub any_of: BTreeSet<PodSelector>,
+    /// The ports that the group resolves for each of its pods.
+    pub named_ports: Option<(Protocol, BTreeSet<String>)>,
 }
 
 #[derive(Clone, Copy, Hash)]
@@ -84,7 +90,7 @@ pub(super) enum Place<'a> {
     NamespaceWith(Label<'a>),
 }
 
-impl Selection {
+impl PodSelector {
     pub(super) fn selects(&self, namespace: &str, namespace_labels: &Labels, pod_labels: &Labels) -> bool {
         self.pods.matches(pod_labels)
             && match &self.scope {
@@ -103,8 +109,22 @@ impl Selection {
         }
     }
 
+    /// A namespace's label is never paired with a pod's: the pairs would grow as a product, on both sides.
+    fn anchors(&self) -> Vec<Anchor> {
+        match self.places() {
+            places if matches!(places[..], [Place::NamespaceWith(_), ..]) => anchors(places, [None]),
+            place => anchors(place, self.pods.demanded()),
+        }
+    }
+}
+
+impl Selection {
+    pub fn of(any_of: impl IntoIterator<Item = PodSelector>) -> Self {
+        Self { any_of: any_of.into_iter().collect(), named_ports: None }
+    }
+
     pub(super) fn anchors(&self) -> Vec<Anchor> {
-        anchors(self.places(), self.pods.demanded())
+        self.any_of.iter().flat_map(PodSelector::anchors).collect()
     }
 }
 

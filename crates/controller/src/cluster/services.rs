@@ -7,8 +7,11 @@ use hostlane_model::address::Family;
 use hostlane_model::reason::Reason;
 use hostlane_model::service::{MAX_BACKENDS, ServicePort};
 
-use super::Cluster;
 use super::input::{Endpoint, EndpointSlice, Key, Service};
+use super::{Cluster, Kind, Subject};
+
+/// Every port has its own list of backends, so a Service costs its ports times its endpoints.
+const MAX_PORTS_TIMES_ENDPOINTS: usize = 50_000;
 
 /// One port at one ClusterIP, as every node sees it.
 #[derive(Debug, PartialEq, Eq)]
@@ -77,6 +80,7 @@ pub(super) struct Services {
     pub node_dependent: BTreeSet<SocketAddr>,
     /// The frontends that changed since the last commit.
     pub changed: BTreeSet<SocketAddr>,
+    pub oversized: BTreeSet<Key>,
 }
 
 impl Services {
@@ -88,7 +92,7 @@ impl Services {
         let mut endpoints = BTreeMap::<_, Endpoint>::new();
         for slice in self.slices_of(service).filter(|slice| slice.family == family) {
             let Some(&port) = slice.ports.get(port_name) else { continue };
-            for endpoint in &slice.endpoints {
+            for endpoint in slice.endpoints.iter().flatten() {
                 // An endpoint on its way between slices is in both, and one copy may be stale.
                 let backend = SocketAddr::new(endpoint.address, port);
                 if endpoints.get(&backend).is_none_or(|known| !known.ready) {
@@ -99,12 +103,23 @@ impl Services {
         endpoints
     }
 
+    /// The endpoints of a Service, with each slice and each hint counted as one more.
+    fn weight(&self, service: &Key) -> usize {
+        let endpoint = |endpoint: &Endpoint| 1 + endpoint.for_nodes.len() + endpoint.for_zones.len();
+        self.slices_of(service).map(|it| 1 + it.endpoints.iter().flatten().map(endpoint).sum::<usize>()).sum()
+    }
+
     fn refresh(&mut self, key: &Key) {
         let Some(service) = self.services.get(key) else { return };
+        let is_known =
+            !self.oversized.contains(key) && self.slices_of(key).all(|slice| slice.endpoints.is_some());
+        let held_back = if is_known { service.held_back } else { Some(Reason::ServiceFeature) };
         let frontend = |(address, port_name): (SocketAddr, &str)| {
-            let endpoints = self.endpoints(key, Family::of(address.ip()), port_name);
-            let (held_back, node_local) = (service.held_back, service.node_local);
-            (address, Frontend { service: key.clone(), held_back, node_local, endpoints })
+            let endpoints = match held_back {
+                None => self.endpoints(key, Family::of(address.ip()), port_name),
+                Some(_) => BTreeMap::new(),
+            };
+            (address, Frontend { service: key.clone(), held_back, node_local: service.node_local, endpoints })
         };
         for (address, frontend) in addresses(service).map(frontend).collect::<Vec<_>>() {
             if self.frontends.get(&address) != Some(&frontend) {
@@ -139,7 +154,23 @@ impl Cluster {
             }
         }
         services.services.extend(service.map(|service| (key.clone(), service)));
-        services.refresh(&key);
+        self.refresh_service(&key);
+    }
+
+    fn refresh_service(&mut self, key: &Key) {
+        let services = &mut self.services;
+        let is_oversized = |it: &&Service| it.ports.len() * services.weight(key) > MAX_PORTS_TIMES_ENDPOINTS;
+        match services.services.get(key).filter(is_oversized) {
+            None => drop(services.oversized.remove(key)),
+            Some(service) if services.oversized.insert(key.clone()) => {
+                let subject = Subject { kind: Kind::Service, key: key.clone(), uid: service.uid.clone() };
+                self.complaints.push(subject.refusal(format!(
+                    "Its ports times its endpoints exceed {MAX_PORTS_TIMES_ENDPOINTS}. It is left to kube-proxy."
+                )));
+            }
+            Some(_) => {}
+        }
+        services.refresh(key);
     }
 
     pub fn set_endpoint_slice(&mut self, key: Key, slice: Option<EndpointSlice>) {
@@ -159,12 +190,12 @@ impl Cluster {
             services.slices_of.entry(owner).or_default().insert(key.clone());
             services.slices.insert(key, slice);
         }
-        BTreeSet::from([old_owner, new_owner]).iter().flatten().for_each(|owner| services.refresh(owner));
+        BTreeSet::from([old_owner, new_owner]).iter().flatten().for_each(|owner| self.refresh_service(owner));
     }
 
     /// Every endpoint of a Service, ready or not, each with `port`.
     pub fn endpoints_of(&self, service: &Key, port: u16) -> BTreeSet<SocketAddr> {
-        let endpoints = self.services.slices_of(service).flat_map(|slice| &slice.endpoints);
+        let endpoints = self.services.slices_of(service).flat_map(|slice| slice.endpoints.iter().flatten());
         endpoints.map(|endpoint| SocketAddr::new(endpoint.address, port)).collect()
     }
 }

@@ -26,7 +26,7 @@ pub enum Topic {
 pub struct Delivery {
     pub snapshot: bool,
     /// Topics to send whole: see [`Cluster::contents`].
-    pub whole: Vec<Topic>,
+    pub whole: HashSet<Topic>,
     /// Indices into [`Commit::news`].
     pub news: Vec<usize>,
     /// Changes for this router alone.
@@ -131,6 +131,7 @@ impl Cluster {
 
     /// Gathers the net effect of everything since the last commit.
     pub fn commit(&mut self) -> Commit {
+        self.settle_policies();
         let changed_services = take(&mut self.services.changed);
         let mut commit = Commit { news: self.take_news(&changed_services), ..Commit::default() };
         for (node, pending) in take(&mut self.subscriptions.pending) {
@@ -205,7 +206,7 @@ impl Cluster {
         }
         for topic in needed.difference(&subscription.topics) {
             self.subscriptions.followers.entry(topic.clone()).or_default().insert(node.clone());
-            delivery.whole.push(topic.clone());
+            delivery.whole.insert(topic.clone());
         }
         subscription.topics = needed;
         delivery

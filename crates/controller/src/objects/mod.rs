@@ -1,25 +1,32 @@
-//! From Kubernetes' objects to the cluster's inputs.
+//! From the API server's JSON to the cluster's inputs.
+//!
+//! Only the fields that matter are decoded, so that nothing in the others can make an object unreadable.
 
+mod addresses;
+mod node;
 mod pod;
 mod policy;
 mod service;
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 
+use anyhow::ensure;
 use clap::Args;
-use hostlane_model::address::NodeIp;
 use hostlane_model::policy::Protocol;
-use hostlane_model::view;
-use ipnet::IpNet;
-use k8s_openapi::api::core::v1::{Namespace, Node};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+pub use node::Node;
+pub use pod::Pod;
+pub use policy::NetworkPolicy;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+pub use service::{EndpointSlice, Service};
 
 use crate::annotations::Annotations;
-use crate::cluster::input::{self, Key};
-use crate::cluster::{Cluster, Kind};
+use crate::cluster::input::{self, Created, Key};
+use crate::cluster::selector::Labels;
+use crate::cluster::{Cluster, Kind, Subject};
 
-const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+/// Of a pod or a namespace.
+pub const MAX_LABELS: usize = 1000;
 
 /// The operator's say in how objects are read.
 #[derive(Args, Clone, Debug, Default)]
@@ -39,81 +46,129 @@ impl Allowances {
     }
 }
 
+/// The part of an object's metadata that the API server writes.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Identity {
+    namespace: String,
+    name: String,
+    uid: String,
+    creation_timestamp: Option<Created>,
+    pub resource_version: String,
+}
+
+/// The part that users write.
+#[derive(Default, Deserialize)]
+struct Tags {
+    labels: Option<BTreeMap<String, String>>,
+    annotations: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Deserialize)]
+pub struct Metadata<T> {
+    pub metadata: T,
+}
+
 /// A kind of object that the controller watches.
-pub trait Object: k8s_openapi::Metadata<Ty = ObjectMeta> + Sized {
+pub trait Object: DeserializeOwned + 'static {
     type Input: Send;
-    const WATCHED_AS: Kind;
+    const KIND: Kind;
+    /// Where the API server lists it.
+    const PATH: &str;
     const STORE: fn(&mut Cluster, Key, Option<Self::Input>);
+    /// What becomes of one that is refused, for its Event.
+    const IF_REFUSED: &str;
 
-    /// `None` if the object is of no concern.
-    fn reduce(self, allowances: &Allowances) -> Option<Self::Input>;
+    /// `None` if the object is of no concern. An error refuses it.
+    fn reduce(self, identity: &Identity, allowances: &Allowances) -> anyhow::Result<Option<Self::Input>>;
 
-    fn key(&self) -> Key {
-        let ObjectMeta { namespace, name, .. } = self.metadata();
-        Key { namespace: namespace.clone().unwrap_or_default(), name: name.clone().unwrap_or_default() }
-    }
-
-    fn apply(self, allowances: &Allowances, cluster: &mut Cluster) {
-        Self::STORE(cluster, self.key(), self.reduce(allowances));
+    /// What stands for an object that is refused, where leaving it out would not fail closed.
+    fn stand_in(_json: &str, _identity: &Identity) -> Option<Self::Input> {
+        None
     }
 }
 
-impl Object for Node {
-    type Input = input::Node;
-    const WATCHED_AS: Kind = Kind::Node;
-    const STORE: fn(&mut Cluster, Key, Option<Self::Input>) = Cluster::set_node;
+/// What one event, or one item of a list, means for the cluster.
+pub struct Reading<K: Object> {
+    pub identity: Identity,
+    input: Option<K::Input>,
+    refusal: Option<String>,
+}
 
-    fn reduce(self, _: &Allowances) -> Option<Self::Input> {
-        let listed = self.status.and_then(|status| status.addresses).unwrap_or_default();
-        let has_internal = listed.iter().any(|listed| listed.type_ == "InternalIP");
-        let preferred = if has_internal { "InternalIP" } else { "ExternalIP" };
-        let (first, rest): (Vec<_>, Vec<_>) = listed.iter().partition(|listed| listed.type_ == preferred);
-        let mut network = view::Node::default();
-        for listed in first.into_iter().chain(rest) {
-            let Some(own) = address(&listed.address).map(NodeIp) else { continue };
-            if listed.type_ == preferred
-                && network.addresses.iter().all(|known| known.family() != own.family())
-            {
-                network.addresses.push(own);
-            } else if !network.addresses.contains(&own) && !network.other_addresses.contains(&own) {
-                network.other_addresses.push(own);
+impl<K: Object> Reading<K> {
+    /// Fails only if the object cannot even be named.
+    pub fn of(json: &str, allowances: &Allowances) -> serde_json::Result<Self> {
+        let Self { identity, .. } = Self::deletion(json)?;
+        let decoded = serde_json::from_str::<K>(json);
+        let decoded = decoded.map_err(|error| anyhow::anyhow!("hostlane cannot read it: {error}"));
+        let (input, refusal) = match decoded.and_then(|object| object.reduce(&identity, allowances)) {
+            Ok(input) => (input, None),
+            Err(cause) => {
+                let cause: String = cause.to_string().chars().take(200).collect();
+                (K::stand_in(json, &identity), Some(format!("{cause}. {}.", K::IF_REFUSED)))
             }
-        }
-        let spec = self.spec.unwrap_or_default();
-        let cidrs = spec.pod_cidrs.unwrap_or_else(|| spec.pod_cidr.into_iter().collect());
-        network.pod_cidrs = cidrs.iter().filter_map(|cidr| prefix(cidr)).collect();
-        Some(input::Node { network, zone: self.metadata.labels.and_then(|mut all| all.remove(ZONE_LABEL)) })
+        };
+        Ok(Self { identity, input, refusal })
     }
+
+    pub fn deletion(json: &str) -> serde_json::Result<Self> {
+        let Metadata { metadata } = serde_json::from_str(json)?;
+        Ok(Self { identity: metadata, input: None, refusal: None })
+    }
+
+    pub fn apply(self, cluster: &mut Cluster) {
+        let subject = Subject { kind: K::KIND, key: self.identity.key(), uid: self.identity.uid };
+        K::STORE(cluster, subject.key.clone(), self.input);
+        cluster.set_refusal(subject, self.refusal);
+    }
+
+    /// Takes a whole list, and drops whatever it leaves out.
+    pub fn replace_all(listed: Vec<Self>, cluster: &mut Cluster) {
+        let kept: std::collections::HashSet<_> = listed.iter().map(|it| it.identity.key()).collect();
+        for Key { namespace, name } in cluster.keys(K::KIND).into_iter().filter(|key| !kept.contains(key)) {
+            let identity = Identity { namespace, name, ..Identity::default() };
+            Self { identity, input: None, refusal: None }.apply(cluster);
+        }
+        listed.into_iter().for_each(|reading| reading.apply(cluster));
+    }
+}
+
+impl Identity {
+    fn key(&self) -> Key {
+        Key { namespace: self.namespace.clone(), name: self.name.clone() }
+    }
+
+    fn created(&self) -> Created {
+        self.creation_timestamp.clone().unwrap_or_default()
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Namespace {
+    metadata: Tags,
 }
 
 impl Object for Namespace {
     type Input = input::Namespace;
-    const WATCHED_AS: Kind = Kind::Namespace;
+    const KIND: Kind = Kind::Namespace;
+    const PATH: &str = "/api/v1/namespaces";
     const STORE: fn(&mut Cluster, Key, Option<Self::Input>) = Cluster::set_namespace;
+    const IF_REFUSED: &str = "Its pods get no network";
 
-    fn reduce(self, allowances: &Allowances) -> Option<Self::Input> {
-        let ObjectMeta { name, uid, labels, annotations, .. } = self.metadata;
-        Some(input::Namespace {
-            uid: uid.unwrap_or_default(),
-            labels: labels.unwrap_or_default().into(),
-            annotations: allowances.annotations(&name?, &annotations.unwrap_or_default()),
-        })
+    fn reduce(self, identity: &Identity, allowances: &Allowances) -> anyhow::Result<Option<Self::Input>> {
+        Ok(Some(input::Namespace {
+            uid: identity.uid.clone(),
+            labels: labels(self.metadata.labels)?,
+            annotations: allowances
+                .annotations(&identity.name, &self.metadata.annotations.unwrap_or_default()),
+        }))
     }
 }
 
-/// Kubernetes has long accepted leading zeros in IPv4, and reads them as decimal.
-fn address(text: &str) -> Option<IpAddr> {
-    text.parse().ok().or_else(|| {
-        let octet = |part: &str| part.parse().ok().filter(|_| !part.starts_with('+'));
-        let octets: Vec<u8> = text.split('.').map(octet).collect::<Option<_>>()?;
-        Some(<[u8; 4]>::try_from(octets).ok()?.into())
-    })
-}
-
-/// Host bits may be set, and mean nothing.
-fn prefix(text: &str) -> Option<IpNet> {
-    let (network, length) = text.split_once('/')?;
-    Some(IpNet::new(address(network)?, length.parse().ok()?).ok()?.trunc())
+fn labels(labels: Option<BTreeMap<String, String>>) -> anyhow::Result<Labels> {
+    let labels = labels.unwrap_or_default();
+    ensure!(labels.len() <= MAX_LABELS, "It has more than {MAX_LABELS} labels");
+    Ok(labels.into())
 }
 
 fn protocol(name: Option<&str>) -> Option<Protocol> {

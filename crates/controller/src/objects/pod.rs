@@ -1,13 +1,17 @@
 //! Pods, and what in a pod's spec keeps it on the overlay.
 
+use anyhow::ensure;
 use hostlane_model::policy::NamedPorts;
 use hostlane_model::reason::Reason;
-use k8s_openapi::api::core::v1::{Pod, PodSpec, SecurityContext};
+use k8s_openapi::api::core::v1::{ContainerPort, PodIP, PodSecurityContext, SecurityContext};
+use serde::Deserialize;
 
-use super::{Allowances, Object, address, port_number, protocol};
+use super::addresses::address;
+use super::{Allowances, Identity, Object, Tags, labels, port_number, protocol};
 use crate::cluster::input::{self, Key, Mirrored};
 use crate::cluster::{Cluster, Kind};
 
+const MAX_NAMED_PORTS: usize = 500;
 /// On a mirror pod: the UID of the static pod.
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 const NETWORK_CAPABILITIES: [&str; 3] = ["ALL", "NET_ADMIN", "SYS_ADMIN"];
@@ -19,34 +23,73 @@ const FOLLOWED_SYSCTLS: [&str; 4] = [
     "net.ipv4.ping_group_range",
 ];
 
+#[derive(Deserialize)]
+pub struct Pod {
+    metadata: Tags,
+    #[serde(default)]
+    spec: PodSpec,
+    #[serde(default)]
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct PodSpec {
+    node_name: Option<String>,
+    host_network: Option<bool>,
+    runtime_class_name: Option<String>,
+    security_context: Option<PodSecurityContext>,
+    containers: Option<Vec<Container>>,
+    init_containers: Option<Vec<Container>>,
+    ephemeral_containers: Option<Vec<Container>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Container {
+    ports: Option<Vec<ContainerPort>>,
+    restart_policy: Option<String>,
+    security_context: Option<SecurityContext>,
+}
+
+#[derive(Default, Deserialize)]
+struct Status {
+    phase: Option<String>,
+    #[serde(rename = "podIPs")]
+    pod_ips: Option<Vec<PodIP>>,
+}
+
 impl Object for Pod {
     type Input = input::Pod;
-    const WATCHED_AS: Kind = Kind::Pod;
+    const KIND: Kind = Kind::Pod;
+    const PATH: &str = "/api/v1/pods";
     const STORE: fn(&mut Cluster, Key, Option<Self::Input>) = Cluster::set_pod;
+    const IF_REFUSED: &str = "It gets no network";
 
-    fn reduce(self, allowances: &Allowances) -> Option<Self::Input> {
-        let (metadata, spec, status) = (self.metadata, self.spec?, self.status.unwrap_or_default());
+    fn reduce(self, identity: &Identity, allowances: &Allowances) -> anyhow::Result<Option<Self::Input>> {
+        let Self { metadata, spec, status } = self;
         // A finished pod's status keeps an address that may already be another's.
-        if spec.host_network == Some(true) || matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"))
-        {
-            return None;
-        }
-        let mut annotations = metadata.annotations.unwrap_or_default();
-        let claimed_at = metadata.creation_timestamp.map_or(i64::MAX, |time| time.0.as_second());
-        let addresses: Vec<_> = match status.pod_ips {
-            Some(all) => all.into_iter().map(|own| own.ip).collect(),
-            None => status.pod_ip.into_iter().collect(),
+        let has_network = spec.host_network != Some(true)
+            && !matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));
+        let Some(node) = spec.node_name.clone().filter(|node| has_network && !node.is_empty()) else {
+            return Ok(None);
         };
-        Some(input::Pod {
-            uid: metadata.uid?,
-            mirrored: annotations.remove(MIRROR_ANNOTATION).map(|uid| Mirrored { uid, claimed_at }),
-            labels: metadata.labels.unwrap_or_default().into(),
-            annotations: allowances.annotations(&metadata.namespace?, &annotations),
-            ports: named_ports(&spec),
-            status_addresses: addresses.iter().filter_map(|own| address(own)).collect(),
+        let (ports, mut annotations) = (named_ports(&spec), metadata.annotations.unwrap_or_default());
+        ensure!(
+            ports.values().flatten().count() <= MAX_NAMED_PORTS,
+            "It has more than {MAX_NAMED_PORTS} named ports"
+        );
+        let mirrored = |uid| Mirrored { uid, claimed_at: identity.created() };
+        Ok(Some(input::Pod {
+            uid: identity.uid.clone(),
+            mirrored: annotations.remove(MIRROR_ANNOTATION).map(mirrored),
+            labels: labels(metadata.labels)?,
+            annotations: allowances.annotations(&identity.namespace, &annotations),
+            status_addresses: status.pod_ips.iter().flatten().filter_map(|own| address(&own.ip)).collect(),
             held_back: held_back(&spec, allowances),
-            node: spec.node_name.filter(|node| !node.is_empty())?,
-        })
+            ports,
+            node,
+        }))
     }
 }
 
@@ -54,8 +97,8 @@ fn named_ports(spec: &PodSpec) -> NamedPorts {
     let sidecars =
         spec.init_containers.iter().flatten().filter(|init| init.restart_policy.as_deref() == Some("Always"));
     let mut named = NamedPorts::new();
-    for port in spec.containers.iter().chain(sidecars).flat_map(|container| container.ports.iter().flatten())
-    {
+    let containers = spec.containers.iter().flatten().chain(sidecars);
+    for port in containers.flat_map(|container| container.ports.iter().flatten()) {
         if let Some(name) = &port.name
             && let Some(resolved) = protocol(port.protocol.as_deref()).zip(port_number(port.container_port))
         {
@@ -66,10 +109,10 @@ fn named_ports(spec: &PodSpec) -> NamedPorts {
 }
 
 fn held_back(spec: &PodSpec, allowances: &Allowances) -> Option<Reason> {
-    let ephemeral = spec.ephemeral_containers.iter().flatten().map(|container| &container.security_context);
-    let lasting = spec.containers.iter().chain(spec.init_containers.iter().flatten());
+    let containers = [&spec.containers, &spec.init_containers, &spec.ephemeral_containers];
+    let mut contexts = containers.into_iter().flatten().flatten().flat_map(|it| &it.security_context);
     let mut sysctls = spec.security_context.iter().flat_map(|context| context.sysctls.iter().flatten());
-    if lasting.map(|container| &container.security_context).chain(ephemeral).flatten().any(controls_network) {
+    if contexts.any(controls_network) {
         Some(Reason::Privileged)
     } else if spec.runtime_class_name.iter().any(|class| !allowances.native_runtime_classes.contains(class)) {
         Some(Reason::SandboxedRuntime)

@@ -1,102 +1,174 @@
 //! NetworkPolicy's defaults and shorthands, spelt out. A peer or port that cannot be read allows nothing.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use anyhow::bail;
 use hostlane_model::policy::{Direction, Peer, Port};
-use k8s_openapi::api::networking::v1::{NetworkPolicy, NetworkPolicyPeer, NetworkPolicyPort};
+use k8s_openapi::api::networking::v1::{IPBlock, NetworkPolicyPeer, NetworkPolicyPort, NetworkPolicySpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use serde::Deserialize;
+use serde_json::value::RawValue;
 
-use super::{Allowances, Object, port_number, prefix, protocol};
-use crate::cluster::input::{self, Key, Rule, Term};
-use crate::cluster::selector::{Requirement, Scope, Selection, Selector};
-use crate::cluster::{Cluster, Kind};
+use super::addresses::prefix;
+use super::{Allowances, Identity, Object, port_number, protocol};
+use crate::cluster::input::{self, Key, Rule};
+use crate::cluster::selector::{PodSelector, Requirement, Scope, Selection, Selector};
+use crate::cluster::{Cluster, Kind, Size};
+
+#[derive(Deserialize)]
+pub struct NetworkPolicy {
+    #[serde(default)]
+    spec: NetworkPolicySpec,
+}
+
+/// A policy whose fields can be read one by one.
+#[derive(Default, Deserialize)]
+struct Unread {
+    spec: BTreeMap<String, Box<RawValue>>,
+}
 
 impl Object for NetworkPolicy {
     type Input = input::Policy;
-    const WATCHED_AS: Kind = Kind::NetworkPolicy;
+    const KIND: Kind = Kind::NetworkPolicy;
+    const PATH: &str = "/apis/networking.k8s.io/v1/networkpolicies";
     const STORE: fn(&mut Cluster, Key, Option<Self::Input>) = Cluster::set_policy;
+    const IF_REFUSED: &str = "It isolates its pods and allows nothing";
 
-    fn reduce(self, _: &Allowances) -> Option<Self::Input> {
-        let (namespace, spec) = (self.metadata.namespace?, self.spec.unwrap_or_default());
+    fn reduce(self, identity: &Identity, _: &Allowances) -> anyhow::Result<Option<Self::Input>> {
+        let (spec, mut reader) =
+            (self.spec, Reader { namespace: &identity.namespace, size: Size::default() });
         let ingress = spec.ingress.into_iter().flatten();
-        let ingress: Vec<_> =
-            ingress.map(|it| rule(&namespace, Direction::Ingress, it.from, it.ports)).collect();
+        let ingress: Vec<_> = ingress.map(|it| reader.rule(Direction::Ingress, it.from, it.ports)).collect();
         let egress = spec.egress.into_iter().flatten();
-        let egress: Vec<_> = egress.map(|it| rule(&namespace, Direction::Egress, it.to, it.ports)).collect();
-        let (isolates_ingress, isolates_egress) = match spec.policy_types.unwrap_or_default().as_slice() {
-            [] => (true, !egress.is_empty()),
-            types => (types.iter().any(|it| it == "Ingress"), types.iter().any(|it| it == "Egress")),
-        };
-        Some(input::Policy {
-            subjects: selector(spec.pod_selector.unwrap_or_default()),
+        let egress: Vec<_> = egress.map(|it| reader.rule(Direction::Egress, it.to, it.ports)).collect();
+        let subjects = reader.selector(spec.pod_selector.unwrap_or_default());
+        if let Some(excess) = reader.size.excess_over(Size::MAX_POLICY) {
+            bail!("It has {excess}");
+        }
+        let [isolates_ingress, isolates_egress] = isolates(spec.policy_types, !egress.is_empty());
+        Ok(Some(input::Policy {
+            uid: identity.uid.clone(),
+            created: identity.created(),
+            size: reader.size,
+            subjects,
             ingress: isolates_ingress.then_some(ingress),
             egress: isolates_egress.then_some(egress),
+        }))
+    }
+
+    /// Where even the subjects or the directions cannot be read, it isolates all of them.
+    fn stand_in(json: &str, identity: &Identity) -> Option<Self::Input> {
+        let Unread { spec } = serde_json::from_str(json).unwrap_or_default();
+        let field = |name| spec.get(name).map_or("", |value| value.get());
+        let [ingress, egress] = isolates(serde_json::from_str(field("policyTypes")).ok(), true);
+        Some(input::Policy {
+            uid: identity.uid.clone(),
+            created: identity.created(),
+            size: Size::default(),
+            subjects: selector(serde_json::from_str(field("podSelector")).unwrap_or_default()),
+            ingress: ingress.then(Vec::new),
+            egress: egress.then(Vec::new),
         })
     }
 }
 
-fn rule(
-    namespace: &str,
-    direction: Direction,
-    peers: Option<Vec<NetworkPolicyPeer>>,
-    ports: Option<Vec<NetworkPolicyPort>>,
-) -> Rule {
-    let peers = match peers.unwrap_or_default() {
-        none if none.is_empty() => vec![Term::Literal(Peer::Any)],
-        listed => listed.into_iter().filter_map(|listed| peer(namespace, listed)).collect(),
-    };
-    let ports = match ports.unwrap_or_default() {
-        none if none.is_empty() => vec![Term::Literal(Port::Any)],
-        listed => listed.into_iter().filter_map(|listed| port(direction, &peers, listed)).flatten().collect(),
-    };
-    Rule { peers, ports }
-}
-
-fn peer(namespace: &str, peer: NetworkPolicyPeer) -> Option<Term<Peer>> {
-    if let Some(block) = peer.ip_block {
-        let except = block.except.iter().flatten().map(|hole| prefix(hole)).collect::<Option<_>>()?;
-        return Some(Term::Literal(Peer::Block { cidr: prefix(&block.cidr)?, except }));
+/// Ingress, and egress.
+fn isolates(policy_types: Option<Vec<String>>, has_egress_rules: bool) -> [bool; 2] {
+    match policy_types.unwrap_or_default().as_slice() {
+        [] => [true, has_egress_rules],
+        types => ["Ingress", "Egress"].map(|direction| types.iter().any(|it| it == direction)),
     }
-    let (scope, pods) = match peer.namespace_selector {
-        Some(namespaces) => (Scope::Matching(selector(namespaces)), peer.pod_selector.unwrap_or_default()),
-        None => (Scope::Namespace(namespace.into()), peer.pod_selector?),
-    };
-    Some(Term::Group(Selection { scope, pods: selector(pods), named_port: None }))
 }
 
-fn port(direction: Direction, peers: &[Term<Peer>], port: NetworkPolicyPort) -> Option<Vec<Term<Port>>> {
-    let protocol = protocol(port.protocol.as_deref())?;
-    let literal = match (port.port, direction) {
-        (None, _) => Port::Range(protocol, 0..=u16::MAX),
-        (Some(IntOrString::Int(first)), _) => {
-            let range = port_number(first)?..=port_number(port.end_port.unwrap_or(first))?;
-            Port::Range(protocol, Some(range).filter(|range| !range.is_empty())?)
-        }
-        (Some(IntOrString::String(name)), Direction::Ingress) => Port::Named(protocol, name),
-        (Some(IntOrString::String(name)), Direction::Egress) => {
-            let resolve = |selection| {
-                Term::Group(Selection { named_port: Some((protocol, name.clone())), ..selection })
-            };
-            return Some(destinations(peers).into_iter().map(resolve).collect());
-        }
-    };
-    Some(vec![Term::Literal(literal)])
+/// Counts what it reads.
+struct Reader<'a> {
+    namespace: &'a str,
+    size: Size,
 }
 
-/// The pods that an egress rule's peers may turn out to be.
-fn destinations(peers: &[Term<Peer>]) -> Vec<Selection> {
-    let selected = peers.iter().map(|peer| match peer {
-        Term::Group(selection) => Some(selection.clone()),
-        Term::Literal(_) => None,
-    });
-    selected.collect::<Option<_>>().unwrap_or_else(|| {
-        vec![Selection {
-            scope: Scope::Matching(Selector::default()),
-            pods: Selector::default(),
-            named_port: None,
-        }]
-    })
+impl Reader<'_> {
+    fn rule(
+        &mut self,
+        direction: Direction,
+        peers: Option<Vec<NetworkPolicyPeer>>,
+        ports: Option<Vec<NetworkPolicyPort>>,
+    ) -> Rule {
+        let (peers, ports, mut rule) =
+            (peers.unwrap_or_default(), ports.unwrap_or_default(), Rule::default());
+        self.size.rules += 1;
+        rule.peers.extend(peers.is_empty().then_some(Peer::Any));
+        rule.ports.extend(ports.is_empty().then_some(Port::Any));
+
+        let mut selectors = BTreeSet::new();
+        for mut peer in peers {
+            match peer.ip_block.take() {
+                Some(block) => rule.peers.extend(self.block(block)),
+                None => selectors.extend(self.pods(peer)),
+            }
+        }
+        let mut resolved = BTreeMap::<_, BTreeSet<_>>::new();
+        for port in ports.into_iter().filter_map(|port| self.port(port)) {
+            match (port, direction) {
+                (Port::Named(protocol, name), Direction::Egress) => {
+                    _ = resolved.entry(protocol).or_default().insert(name)
+                }
+                (port, _) => rule.ports.push(port),
+            }
+        }
+        for named_ports in resolved {
+            // A block, or no peer at all, may turn out to be any pod.
+            let every_pod =
+                PodSelector { scope: Scope::Matching(Selector::default()), pods: Selector::default() };
+            let any_of = if rule.peers.is_empty() { selectors.clone() } else { [every_pod].into() };
+            rule.groups.push(Selection { any_of, named_ports: Some(named_ports) });
+        }
+        rule.groups.extend((!selectors.is_empty()).then(|| Selection::of(selectors)));
+        rule
+    }
+
+    fn block(&mut self, block: IPBlock) -> Option<Peer> {
+        let except = block.except.unwrap_or_default();
+        self.size.numbers += 1 + except.len();
+        let except = except.iter().map(|hole| prefix(hole)).collect::<Option<_>>()?;
+        Some(Peer::Block { cidr: prefix(&block.cidr)?, except })
+    }
+
+    fn pods(&mut self, peer: NetworkPolicyPeer) -> Option<PodSelector> {
+        let (scope, pods) = match peer.namespace_selector {
+            Some(namespaces) => {
+                (Scope::Matching(self.selector(namespaces)), peer.pod_selector.unwrap_or_default())
+            }
+            None => (Scope::Namespace(self.namespace.into()), peer.pod_selector?),
+        };
+        Some(PodSelector { scope, pods: self.selector(pods) })
+    }
+
+    fn port(&mut self, port: NetworkPolicyPort) -> Option<Port> {
+        let protocol = protocol(port.protocol.as_deref())?;
+        let range = match port.port {
+            Some(IntOrString::String(name)) => {
+                self.size.named_ports += 1;
+                return Some(Port::Named(protocol, name));
+            }
+            Some(IntOrString::Int(first)) => {
+                port_number(first)?..=port_number(port.end_port.unwrap_or(first))?
+            }
+            None => 0..=u16::MAX,
+        };
+        self.size.numbers += 1;
+        (!range.is_empty()).then_some(Port::Range(protocol, range))
+    }
+
+    fn selector(&mut self, written: LabelSelector) -> Selector {
+        let selector = selector(written);
+        let terms = selector.0.iter().map(|(_, requirement)| match requirement {
+            Requirement::In(values) | Requirement::NotIn(values) => 1 + values.len(),
+            Requirement::Exists | Requirement::DoesNotExist => 1,
+        });
+        self.size.terms += 1 + terms.sum::<usize>();
+        selector
+    }
 }
 
 fn selector(selector: LabelSelector) -> Selector {

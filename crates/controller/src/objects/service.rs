@@ -1,63 +1,101 @@
 //! Services and EndpointSlices, read as kube-proxy reads them.
 
+use anyhow::ensure;
 use hostlane_model::address::Family;
 use hostlane_model::policy::Protocol;
 use hostlane_model::reason::Reason;
-use k8s_openapi::api::core::v1::Service;
-use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
+use k8s_openapi::api::core::v1::ServiceSpec;
+use k8s_openapi::api::discovery::v1::{Endpoint, EndpointPort};
+use serde::Deserialize;
 
-use super::{Allowances, Object, address, port_number, protocol};
+use super::addresses::address;
+use super::{Allowances, Identity, Metadata, Object, Tags, port_number, protocol};
 use crate::cluster::input::{self, Key};
 use crate::cluster::{Cluster, Kind};
 
+const MAX_PORTS: usize = 1000;
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 /// Hands a Service to some proxy other than kube-proxy.
 const PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
 
+#[derive(Deserialize)]
+pub struct Service {
+    metadata: Tags,
+    #[serde(default)]
+    spec: ServiceSpec,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct EndpointSlice {
+    metadata: Tags,
+    address_type: String,
+    ports: Option<Vec<EndpointPort>>,
+    endpoints: Option<Vec<Endpoint>>,
+}
+
 impl Object for Service {
     type Input = input::Service;
-    const WATCHED_AS: Kind = Kind::Service;
+    const KIND: Kind = Kind::Service;
+    const PATH: &str = "/api/v1/services";
     const STORE: fn(&mut Cluster, Key, Option<Self::Input>) = Cluster::set_service;
+    const IF_REFUSED: &str = "It is left to kube-proxy";
 
-    fn reduce(self, _: &Allowances) -> Option<Self::Input> {
-        let spec = self.spec?;
-        let listed = spec.cluster_ips.unwrap_or_else(|| spec.cluster_ip.into_iter().collect());
+    fn reduce(self, identity: &Identity, _: &Allowances) -> anyhow::Result<Option<Self::Input>> {
+        let spec = self.spec;
         // Headless and ExternalName Services have none: their clients dial what DNS answers.
-        let cluster_ips: Vec<_> = listed.iter().filter_map(|ip| address(ip)).collect();
-        let ports = spec.ports.into_iter().flatten().filter_map(|it| tcp_port(it.name, it.protocol, it.port));
+        let cluster_ips: Vec<_> = spec.cluster_ips.iter().flatten().filter_map(|ip| address(ip)).collect();
+        if cluster_ips.is_empty() {
+            return Ok(None);
+        }
+        let ports = spec.ports.unwrap_or_default();
+        ensure!(ports.len() <= MAX_PORTS, "It has more than {MAX_PORTS} ports");
         let traffic_policy = spec.internal_traffic_policy.as_deref();
         let honoured = matches!(spec.session_affinity.as_deref(), None | Some("None"))
             && matches!(traffic_policy, None | Some("Cluster" | "Local"))
             && !self.metadata.labels.is_some_and(|labels| labels.contains_key(PROXY_LABEL));
-        (!cluster_ips.is_empty()).then(|| input::Service {
+        Ok(Some(input::Service {
+            uid: identity.uid.clone(),
             cluster_ips,
-            ports: ports.collect(),
+            ports: ports.into_iter().filter_map(|it| tcp_port(it.name, it.protocol, it.port)).collect(),
             node_local: traffic_policy == Some("Local"),
             held_back: (!honoured).then_some(Reason::ServiceFeature),
-        })
+        }))
     }
 }
 
 impl Object for EndpointSlice {
     type Input = input::EndpointSlice;
-    const WATCHED_AS: Kind = Kind::EndpointSlice;
+    const KIND: Kind = Kind::EndpointSlice;
+    const PATH: &str = "/apis/discovery.k8s.io/v1/endpointslices";
     const STORE: fn(&mut Cluster, Key, Option<Self::Input>) = Cluster::set_endpoint_slice;
+    const IF_REFUSED: &str = "Its Service is left to kube-proxy";
 
-    fn reduce(self, _: &Allowances) -> Option<Self::Input> {
+    fn reduce(self, _: &Identity, _: &Allowances) -> anyhow::Result<Option<Self::Input>> {
         let family = match self.address_type.as_str() {
             "IPv4" => Family::V4,
             "IPv6" => Family::V6,
-            _ => return None,
+            _ => return Ok(None),
         };
         let ports =
             self.ports.into_iter().flatten().filter_map(|it| tcp_port(it.name, it.protocol, it.port?));
-        Some(input::EndpointSlice {
-            service: self.metadata.labels?.remove(SERVICE_LABEL)?,
+        Ok(service_of(self.metadata).map(|service| input::EndpointSlice {
+            service,
             family,
             ports: ports.collect(),
-            endpoints: self.endpoints.into_iter().filter_map(endpoint).collect(),
-        })
+            endpoints: Some(self.endpoints.into_iter().flatten().filter_map(endpoint).collect()),
+        }))
     }
+
+    /// Without it, the lane would choose among only some of the Service's backends.
+    fn stand_in(json: &str, _: &Identity) -> Option<Self::Input> {
+        let service = service_of(serde_json::from_str::<Metadata<Tags>>(json).ok()?.metadata)?;
+        Some(input::EndpointSlice { service, family: Family::V4, ports: [].into(), endpoints: None })
+    }
+}
+
+fn service_of(slice: Tags) -> Option<String> {
+    slice.labels?.remove(SERVICE_LABEL)
 }
 
 fn tcp_port(name: Option<String>, speaks: Option<String>, number: i32) -> Option<(String, u16)> {

@@ -2,8 +2,8 @@
 
 mod tokens;
 
-use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
@@ -12,15 +12,14 @@ use hostlane_api::controller::controller_server::{Controller, ControllerServer};
 use hostlane_api::controller::{
     Address, Application, Certificate, Chunk, Done, Event, Name, Sandboxes, Subscription,
 };
+use hostlane_api::listener::Listener;
 use hostlane_api::tls::caller_node;
 use hostlane_model::budget::Budget;
-use parking_lot::Mutex;
 pub use tokens::Reviewer;
-use tokio::net::TcpListener;
-use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::authority::Authority;
+use crate::budgets::Budgets;
 use crate::cluster::Report;
 use crate::events::Recorder;
 use crate::hub::{SharedHub, StreamId};
@@ -40,7 +39,7 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(10);
 
 pub struct Server {
     pub hub: SharedHub,
-    pub authority: Authority,
+    pub authority: Arc<Authority>,
     pub reviewer: Box<dyn Reviewer>,
     /// The user name of the routers' ServiceAccount.
     pub router_user: String,
@@ -48,16 +47,16 @@ pub struct Server {
 }
 
 impl Server {
-    pub async fn serve(self, listener: TcpListener) -> anyhow::Result<()> {
+    pub async fn serve(self, listener: &mut Listener) -> anyhow::Result<()> {
         let tls = self.authority.certify_controller()?.server_config().client_auth_optional(true);
-        let service = ControllerServer::new(Service { server: self, budgets: Mutex::default() });
+        let service = ControllerServer::new(Service { server: self, budgets: Budgets::default() });
         tonic::transport::Server::builder()
             .tls_config(tls)?
             .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
             .http2_keepalive_interval(Some(KEEPALIVE))
             .http2_keepalive_timeout(Some(KEEPALIVE))
             .add_service(service.max_decoding_message_size(MAX_MESSAGE_BYTES))
-            .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)))
+            .serve_with_incoming(listener.incoming())
             .await?;
         Ok(())
     }
@@ -66,16 +65,12 @@ impl Server {
 struct Service {
     server: Server,
     /// By call and caller.
-    budgets: Mutex<HashMap<(&'static str, String), Budget>>,
+    budgets: Budgets<(&'static str, String)>,
 }
 
 impl Service {
     fn spend(&self, call: &'static str, caller: &str, budget: Budget) -> Result<(), Status> {
-        let (mut budgets, now) = (self.budgets.lock(), Instant::now());
-        if budgets.len() == budgets.capacity() {
-            budgets.retain(|_, budget| !budget.is_full(now));
-        }
-        let affordable = budgets.entry((call, caller.into())).or_insert(budget).spend(now);
+        let affordable = self.budgets.spend((call, caller.into()), budget);
         affordable.then_some(()).ok_or_else(|| Status::resource_exhausted(format!("too many {call}")))
     }
 }
@@ -119,6 +114,11 @@ impl Controller for Service {
         let (hub, node) = (self.server.hub.clone(), caller_node(&request)?);
         hub.lock().readiness().map_err(Status::unavailable)?;
         self.spend("snapshots", &node, SNAPSHOTS_PER_NODE)?;
+        // The router may come from a better replica, and must not be set back to an older policy.
+        let freshness = hub.lock().freshness().clone();
+        if !freshness.renew().await {
+            return Err(Status::unavailable("the controller cannot reach the API server"));
+        }
         if !hub.lock().cluster().has_node(&node) {
             return Err(Status::failed_precondition(format!("the cluster has no node {node}")));
         }
@@ -128,7 +128,10 @@ impl Controller for Service {
             // What is still queued when the hub lets go is out of date.
             match feed.recv().await.filter(|_| !feed.is_closed()) {
                 Some(chunks) => Ok(Some((stream::iter(chunks).map(Ok), (feed, on_end)))),
-                None => Err(Status::aborted("the stream fell behind, or the node opened another")),
+                None => Err(match on_end.hub.lock().readiness() {
+                    Ok(()) => Status::aborted("the stream fell behind, or the node opened another"),
+                    Err(cause) => Status::unavailable(cause),
+                }),
             }
         });
         Ok(Response::new(updates.try_flatten().boxed()))

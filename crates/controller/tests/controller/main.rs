@@ -5,6 +5,7 @@ mod naive;
 mod parsers;
 mod policy;
 mod random_clusters;
+mod refusals;
 mod server;
 mod services;
 mod settings;

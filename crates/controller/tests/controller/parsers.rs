@@ -75,6 +75,23 @@ proptest! {
     }
 
     #[test]
+    fn every_spelling_of_a_block_admits_the_same(
+        octets: [u8; 4], length in 0..=32u8, zeros in vec("0{0,3}", 5), form in 0..3, flipped in 0..32u8,
+    ) {
+        let dotted = octets.iter().zip(&zeros).map(|(octet, zeros)| format!("{zeros}{octet}")).collect::<Vec<_>>().join(".");
+        let ([a, b, c, d], pad) = (octets, &zeros[4]);
+        let cidr = match form {
+            0 => format!("{dotted}/{pad}{length}"),
+            1 => format!("::{pad}ffff:{dotted}/{pad}{}", 96 + length),
+            _ => format!("0::FFFF:{pad}{a:02x}{b:02X}:{c:x}{d:02x}/{}", 96 + length),
+        };
+        let mut world = World::new();
+        world.apply([pod("x/a", "10.0.0.1"), policy("x/policy", json!({"ingress": [{"from": [{"ipBlock": {"cidr": cidr}}]}]}))]);
+        let client = std::net::Ipv4Addr::from(u32::from_be_bytes(octets) ^ (1u32 << 31 >> flipped));
+        prop_assert_eq!(world.admits("x/a", &client.to_string()), flipped >= length, "{}", cidr);
+    }
+
+    #[test]
     fn a_damaged_chunk_is_refused_or_yields_a_view(damage in vec((any::<Index>(), any::<u8>()), 1..4)) {
         let mut world = World::new();
         let rule = json!({"to": [{"podSelector": {}}, {"ipBlock": {"cidr": "10.0.0.0/8"}}], "ports": [{"port": "web"}, {"port": 1}]});

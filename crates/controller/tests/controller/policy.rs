@@ -144,6 +144,23 @@ fn an_ip_block_matches_pods_less_its_exceptions_and_may_have_host_bits() {
 }
 
 #[test]
+fn a_cidr_means_what_it_does_to_the_api_server_however_it_is_spelt() {
+    for hole in
+        ["::ffff:10.0.1.0/120", "::FFFF:a00:1ff/120", "0:0:0:0:0:0ffff:010.0.01.00/0120", "10.0.0001.0/024"]
+    {
+        let outside = admitted_from(json!([{"ipBlock": {"cidr": "0.0.0.0/0", "except": [hole]}}]));
+        assert_eq!(
+            (outside, admitted_from(json!([{"ipBlock": {"cidr": hole}}]))),
+            (vec![YB, OUTSIDE], vec![XB, YA]),
+            "{hole}"
+        );
+    }
+    assert_eq!(admitted_from(json!([{"ipBlock": {"cidr": "::ffff:0:0/96"}}])), [XB, YA, YB, OUTSIDE]);
+    // One bit wider, it is a range of IPv6.
+    assert_eq!(admitted_from(json!([{"ipBlock": {"cidr": "::ffff:0:0/95"}}])), [""; 0]);
+}
+
+#[test]
 fn one_blocks_exception_does_not_cancel_another_peer() {
     let block = json!({"ipBlock": {"cidr": "0.0.0.0/0", "except": ["10.0.0.0/8"]}});
     assert_eq!(admitted_from(json!([block, {"podSelector": {}}])), [XB, OUTSIDE]);

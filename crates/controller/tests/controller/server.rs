@@ -1,12 +1,15 @@
-//! The real server over TLS on a loopback port of its own. Only the API server's TokenReview is stood in for.
+//! The real server over TLS on a loopback port of its own. Only the API server is stood in for.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures::StreamExt;
 use hostlane_api::controller::controller_client::ControllerClient;
 use hostlane_api::controller::{Address, Application, Assembler, Event, Sandbox, Sandboxes, Subscription};
+use hostlane_api::listener::Listener;
 use hostlane_api::tls::{Credentials, enrolment_config};
 use hostlane_controller::authority::Authority;
+use hostlane_controller::cluster::Kind;
 use hostlane_controller::events::Recorder;
 use hostlane_controller::server::{Reviewer, Server};
 use hostlane_model::view::{Change, NodeView};
@@ -15,8 +18,8 @@ use k8s_openapi::api::events::v1 as events;
 use parking_lot::Mutex;
 use rcgen::{KeyPair, PublicKeyData};
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
 use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
 use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 use tonic::{Code, Status};
 
@@ -41,6 +44,7 @@ struct Running {
     endpoint: Endpoint,
     authority: String,
     events: mpsc::Receiver<events::Event>,
+    watches: JoinHandle<()>,
 }
 
 impl Running {
@@ -50,13 +54,20 @@ impl Running {
             policy("x/policy", json!({"ingress": [{"from": [{"namespaceSelector": matching("ns", "y")}]}]}));
         world.apply([pod("x/a", "10.0.0.1"), pod("y/b", "10.0.1.1").with("status", json!({})), admitting]);
         let (authority, (recorder, events)) = (Authority::generate().unwrap(), Recorder::new());
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let endpoint = Endpoint::from_shared(format!("https://{}", listener.local_addr().unwrap())).unwrap();
-        let running = Self { endpoint, authority: authority.certificate().into(), events };
-        let hub = Arc::new(Mutex::new(world.hub));
+        let mut listener = Listener::bind(([127, 0, 0, 1], 0).into(), 1000).unwrap();
+        let endpoint = Endpoint::from_shared(format!("https://{}", listener.address().unwrap())).unwrap();
+        let freshness = world.hub.freshness().clone();
+        let mut demands = freshness.demands();
+        let watches = tokio::spawn(async move {
+            while demands.changed().await.is_ok() {
+                Kind::ALL.into_iter().for_each(|kind| freshness.confirm(kind, Instant::now()));
+            }
+        });
+        let running = Self { endpoint, authority: authority.certificate().into(), events, watches };
+        let (hub, authority) = (Arc::new(Mutex::new(world.hub)), Arc::new(authority));
         let server =
             Server { hub, authority, reviewer: Box::new(Credulous), router_user: "router".into(), recorder };
-        tokio::spawn(server.serve(listener));
+        tokio::spawn(async move { server.serve(&mut listener).await });
         running
     }
 
@@ -168,4 +179,18 @@ async fn a_nodes_second_stream_ends_its_first() {
     first.message().await.unwrap();
     let _second = router.watch(Subscription {}).await.unwrap();
     assert_eq!(first.message().await.unwrap_err().code(), Code::Aborted);
+}
+
+#[tokio::test]
+async fn a_replica_that_has_just_lost_the_api_server_sets_no_router_back_to_its_view() {
+    let running = Running::start().await;
+    let mut router = running.router("n0").await;
+    running.watches.abort();
+    assert_eq!(router.watch(Subscription {}).await.unwrap_err().code(), Code::Unavailable);
+}
+
+#[test]
+fn a_key_that_is_not_the_certificates_is_no_authority() {
+    let (authority, key) = (Authority::generate().unwrap(), KeyPair::generate().unwrap().serialize_pem());
+    assert!(Authority::from_pem(authority.certificate(), &key).is_none());
 }

@@ -1,7 +1,6 @@
 //! Annotations, and what in a pod's spec keeps it on the overlay.
 
 use hostlane_controller::annotations::Mode;
-use hostlane_controller::cluster::Cluster;
 use hostlane_model::limits::Limits;
 use hostlane_model::reason::Reason;
 use serde_json::{Value, json};
@@ -14,10 +13,6 @@ fn subject() -> Value {
 
 fn annotated(object: Value, key: &str, value: Option<&str>) -> Value {
     object.with("metadata.annotations", json!(value.map(|value| json!({key: value}))))
-}
-
-fn complaints(world: &mut World) -> Vec<String> {
-    world.hub.change(Cluster::take_complaints).into_iter().map(|complaint| complaint.message).collect()
 }
 
 fn held_back(path: &str, value: Value) -> Option<Reason> {
@@ -55,8 +50,8 @@ fn an_unknown_value_is_complained_of_once_with_the_valid_ones() {
     world.apply([pod.clone()]);
     world.apply([pod.with("metadata.labels.changed", json!("yes"))]);
     let expected =
-        "hostlane.io/mode is \"fast\": the valid values are lane and overlay. Pods stay on the overlay.";
-    assert_eq!(complaints(&mut world), [expected]);
+        "x/a: hostlane.io/mode is \"fast\": the valid values are lane and overlay. Pods stay on the overlay.";
+    assert_eq!(world.complaints(), [expected]);
     assert_eq!(world.pod("x/a").held_back, Some(Reason::InvalidAnnotation));
 }
 
@@ -64,7 +59,7 @@ fn an_unknown_value_is_complained_of_once_with_the_valid_ones() {
 fn a_misspelt_key_is_complained_of_and_changes_nothing() {
     let mut world = World::new();
     world.apply([annotated(subject(), "hostlane.io/mdoe", Some("overlay"))]);
-    assert!(complaints(&mut world)[0].starts_with("\"hostlane.io/mdoe\" is ignored"));
+    assert!(world.complaints()[0].starts_with("x/a: \"hostlane.io/mdoe\" is ignored"));
     assert_eq!(world.pod("x/a").held_back, None);
 }
 
@@ -87,19 +82,18 @@ fn limits_merge_field_by_field() {
     assert_eq!(world.pod("x/a").limits, limits);
 }
 
+/// The API server refuses these, unless they are older than hostlane's admission policy.
 #[test]
-fn a_bad_limit_leaves_the_last_good_one_but_not_to_a_namesake() {
+fn a_bad_limit_is_complained_of_and_leaves_the_namespaces_in_force() {
     let mut world = World::new();
-    let limited = |value| annotated(subject(), "kubernetes.io/egress-bandwidth", value);
-    world.apply([limited(Some("10M"))]);
+    let limited = |object, value| annotated(object, "kubernetes.io/egress-bandwidth", Some(value));
+    world.apply([limited(namespace("x"), "10M")]);
     for bad in ["fast", "10m", "-1M", "2P", "1e99"] {
-        world.apply([limited(Some(bad))]);
+        world.apply([limited(subject(), bad)]);
         assert_eq!(world.pod("x/a").limits.egress_bandwidth, Some(10_000_000));
-        assert!(complaints(&mut world)[0].contains(bad));
+        assert!(world.complaints()[0].contains(bad));
     }
     assert_eq!(world.pod("x/a").held_back, None);
-    world.apply([limited(Some("fast")).with("metadata.uid", json!("namesake"))]);
-    assert_eq!(world.pod("namesake").limits, Limits::default());
 }
 
 #[test]
@@ -115,7 +109,7 @@ fn only_allowed_namespaces_raise_their_priority() {
     ]);
     let marks = ["x/a", "x/b", "y/a", "y/b", "y/c"].map(|uid| world.pod(uid).limits.dscp);
     assert_eq!(marks, [None, Some(1), Some(46), Some(18), None]);
-    assert_eq!(complaints(&mut world).len(), 2);
+    assert_eq!(world.complaints().len(), 2);
 }
 
 #[test]

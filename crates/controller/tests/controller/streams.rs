@@ -1,13 +1,13 @@
 //! What is sent, to whom, and when.
 
+use std::time::{Duration, Instant};
+
 use hostlane_api::controller::Assembler;
 use hostlane_controller::annotations::Mode;
 use hostlane_controller::cluster::Kind;
-use hostlane_controller::hub::QUEUE_LENGTH;
-use hostlane_controller::watches::Intake;
+use hostlane_controller::hub::{MAX_AGE, QUEUE_LENGTH};
+use hostlane_controller::objects::{NetworkPolicy, Reading};
 use hostlane_model::view::Change;
-use k8s_openapi::api::networking::v1::NetworkPolicy;
-use kube::runtime::watcher::Event;
 use serde_json::{Value, json};
 
 use crate::services::slice;
@@ -22,9 +22,26 @@ fn nothing_is_served_until_every_kind_is_listed() {
     let mut hub = unsynced_hub(Mode::Lane);
     for kind in Kind::ALL {
         assert!(hub.subscribe("n0").unwrap_err().contains(&format!("{kind:?}")));
-        hub.mark_synced(kind);
+        hub.freshness().confirm(kind, Instant::now());
     }
     assert!(hub.subscribe("n0").is_ok());
+}
+
+#[test]
+fn a_replica_tells_its_age_and_lets_its_routers_go_while_any_one_watch_is_stale() {
+    let mut world = World::empty(Mode::Lane);
+    let (_, mut feed) = world.hub.subscribe("n0").unwrap();
+    let (now, second) = (Instant::now(), Duration::from_secs(1));
+    world.hub.freshness().confirm(Kind::NetworkPolicy, now - MAX_AGE + second);
+    world.hub.tick(now);
+    let last = std::iter::from_fn(|| feed.try_recv().ok()).flatten().last().unwrap();
+    assert!(last.parts.is_empty() && Duration::from_millis(last.end.unwrap().age_millis) >= MAX_AGE - second);
+
+    world.hub.tick(now + 2 * second);
+    assert!(feed.is_closed());
+    assert!(world.hub.subscribe("n0").unwrap_err().contains("has not heard from the API server for 31 s"));
+    world.hub.freshness().confirm(Kind::NetworkPolicy, now);
+    assert!(world.hub.subscribe("n0").is_ok());
 }
 
 #[test]
@@ -61,12 +78,10 @@ fn equal_selectors_share_a_group() {
 fn a_relist_takes_effect_whole_and_prunes_what_it_leaves_out() {
     let mut world = World::new();
     world.apply([pod("x/a", "10.0.0.1"), admitting_y("x/old")]);
-    let mut intake = Intake::<NetworkPolicy>::new(allowances());
-    let listed = serde_json::from_value(admitting_y("x/new")).unwrap();
-    intake.take([Event::Init, Event::InitApply(listed)], &mut world.hub);
-    assert!(world.settle().is_empty());
-    intake.take([Event::InitDone], &mut world.hub);
-    world.settle();
+    let listed = Reading::<NetworkPolicy>::of(&admitting_y("x/new").to_string(), &allowances()).unwrap();
+    world.hub.change(|cluster| Reading::replace_all(vec![listed], cluster));
+    let unisolated = |change: &Change| matches!(change, Change::Pod(_, Some(pod)) if pod.policies.is_empty());
+    assert!(!world.settle()["n0"].iter().any(unisolated));
     assert_eq!(world.pod("x/a").policies, ["x/new".into()]);
 }
 

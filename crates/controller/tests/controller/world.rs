@@ -2,19 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::time::Instant;
 
 use hostlane_api::controller::Assembler;
 use hostlane_controller::annotations::Mode;
 use hostlane_controller::cluster::input::Key;
 use hostlane_controller::cluster::{Cluster, Kind};
 use hostlane_controller::hub::{Feed, Hub};
-use hostlane_controller::objects::{Allowances, Object};
+use hostlane_controller::objects::{
+    Allowances, EndpointSlice, Namespace, NetworkPolicy, Node, Object, Pod, Reading, Service,
+};
 use hostlane_model::policy::{Attempt, Direction, Protocol, judge};
 use hostlane_model::view::{Change, LocalPod, NodeView};
-use k8s_openapi::api::core::v1::{Namespace, Node, Pod, Service};
-use k8s_openapi::api::discovery::v1::EndpointSlice;
-use k8s_openapi::api::networking::v1::NetworkPolicy;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 /// Node `nN` owns 10.0.N.0/24 and fd00:N::/64.
@@ -60,8 +59,8 @@ pub fn unsynced_hub(default_mode: Mode) -> Hub {
 impl World {
     /// No objects, and no routers.
     pub fn empty(default_mode: Mode) -> Self {
-        let mut hub = unsynced_hub(default_mode);
-        Kind::ALL.into_iter().for_each(|kind| hub.mark_synced(kind));
+        let hub = unsynced_hub(default_mode);
+        Kind::ALL.into_iter().for_each(|kind| hub.freshness().confirm(kind, Instant::now()));
         Self { hub, routers: BTreeMap::new() }
     }
 
@@ -93,6 +92,12 @@ impl World {
         told.filter(|(_, changes)| !changes.is_empty()).collect()
     }
 
+    /// The Events that have become due, each as `namespace/name: message`.
+    pub fn complaints(&mut self) -> Vec<String> {
+        let complaints = self.hub.change(Cluster::take_complaints);
+        complaints.into_iter().map(|it| format!("{}: {}", it.subject.key, it.message)).collect()
+    }
+
     /// A pod, by the `namespace/name` that is also its UID, with its node's view.
     pub fn find(&self, uid: &str) -> Option<(&NodeView, &LocalPod)> {
         self.routers.values().find_map(|router| Some((&router.view, router.view.pods.get(uid)?)))
@@ -117,11 +122,10 @@ pub fn allowances() -> Allowances {
 }
 
 pub fn store(cluster: &mut Cluster, object: Value, exists: bool) {
-    fn typed<K: Object + DeserializeOwned>(cluster: &mut Cluster, object: Value, exists: bool) {
-        match serde_json::from_value::<K>(object).unwrap() {
-            object if exists => object.apply(&allowances(), cluster),
-            object => K::STORE(cluster, object.key(), None),
-        }
+    fn typed<K: Object>(cluster: &mut Cluster, object: Value, exists: bool) {
+        let json = object.to_string();
+        let reading = if exists { Reading::<K>::of(&json, &allowances()) } else { Reading::deletion(&json) };
+        reading.unwrap().apply(cluster);
     }
     let store = match object["kind"].as_str().unwrap() {
         "Node" => typed::<Node>,

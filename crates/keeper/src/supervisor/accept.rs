@@ -13,7 +13,7 @@ use hostlane_kernel::socket::{self, Borrowed, TcpInfo};
 use hostlane_wire::DOORBELL_MARK;
 use hostlane_wire::address::Endpoint;
 use hostlane_wire::keeper::Request;
-use hostlane_wire::options::Options;
+use hostlane_wire::options::{Options, Socket};
 use parking_lot::Mutex;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -97,13 +97,15 @@ impl Listeners {
         let own = trap.process.copy_of(trap.descriptor())?;
         let listener =
             self.find(trap, &own).filter(|_| flags & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) == 0)?;
-        if listener.state.lock().should_ask() && !trap.lane.router_is_away() {
+        // `setsockopt` is not trapped, so this is where a key or a filter that came after `listen` shows.
+        let is_foreign = Borrowed(own.as_fd()).attached_bytes() > 0;
+        if listener.state.lock().should_ask(is_foreign) && !trap.lane.router_is_away() {
             if !trap.may_wait {
                 return Some(Outcome::MustWait);
             }
             listener.attach(trap, &own);
         }
-        if listener.state.lock().is_unreachable {
+        if is_foreign || listener.state.lock().is_unreachable {
             return None;
         }
         let began = Instant::now();
@@ -144,15 +146,16 @@ impl Listeners {
 }
 
 impl State {
-    fn should_ask(&self) -> bool {
-        self.asked.is_none_or(|asked| self.in_doubt && asked.elapsed() >= ASK_INTERVAL)
+    fn should_ask(&self, is_foreign: bool) -> bool {
+        (is_foreign && !self.is_unreachable)
+            || self.asked.is_none_or(|asked| self.in_doubt && asked.elapsed() >= ASK_INTERVAL)
     }
 }
 
 impl Listener {
     fn attach(&self, trap: &Trap, own: &OwnedFd) {
         let options = name_of(own).and_then(|name| trap.lane.options_set_on(own, name.ipv6));
-        let answer = options.filter(|options| options.suit_a_listener()).and_then(|_| trap.lane.listen(own));
+        let answer = options.and_then(|options| trap.lane.listen(own, !options.suit_a_listener()));
         let state = &mut *self.state.lock();
         (state.asked, state.in_doubt) = (Some(Instant::now()), false);
         let Some((reply, companion)) = answer else { return };

@@ -68,8 +68,12 @@ impl Lane {
         reply.is_some_and(|(reply, _)| reply.granted)
     }
 
-    pub(super) fn listen(&self, listener: &OwnedFd) -> Option<(ListenReply, Option<OwnedFd>)> {
-        self.call_router(grpc::LISTEN, &ListenRequest {}, Some(listener.as_fd()))
+    pub(super) fn listen(
+        &self,
+        listener: &OwnedFd,
+        foreign_option: bool,
+    ) -> Option<(ListenReply, Option<OwnedFd>)> {
+        self.call_router(grpc::LISTEN, &ListenRequest { foreign_option }, Some(listener.as_fd()))
     }
 
     pub(super) fn ask_keeper(&self, request: Request) -> Option<Option<OwnedFd>> {

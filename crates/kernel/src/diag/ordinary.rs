@@ -1,4 +1,4 @@
-//! Listing a namespace's ordinary TCP connections, as `ss` does.
+//! Listing a namespace's ordinary TCP sockets, as `ss` does.
 
 use std::collections::HashSet;
 
@@ -15,23 +15,53 @@ pub struct TcpConnection {
     pub round_trip: Duration,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct TcpListener {
+    pub port: u16,
+    pub cookie: u64,
+    /// Whether it has something that no option reads back, such as a TCP-MD5 key or a filter.
+    pub has_attachments: bool,
+}
+
 impl SocketDiag {
     pub fn connections(&mut self) -> io::Result<Vec<TcpConnection>> {
         let (mut listening, mut connections) = (HashSet::new(), Vec::new());
-        for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
-            let states = StateFlags::all() - StateFlags::TIME_WAIT - StateFlags::CLOSE;
-            let request =
-                InetRequest { extensions: ExtensionFlags::INFO, states, ..request_for(family, socket_id) };
-            let dump = self.call(SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, &request, &[], |response| {
-                match response.header.socket_id {
-                    SocketId { destination_port: 0, source_port, .. } => drop(listening.insert(source_port)),
-                    _ => connections.push(connection(response)),
-                }
-            });
-            dump.or_else(|error| if is_gone(&error) { Ok(()) } else { Err(error) })?;
-        }
+        let states = StateFlags::all() - StateFlags::TIME_WAIT - StateFlags::CLOSE;
+        self.dump(states, ExtensionFlags::INFO, |response| match response.header.socket_id {
+            SocketId { destination_port: 0, source_port, .. } => drop(listening.insert(source_port)),
+            _ => connections.push(connection(response)),
+        })?;
         connections.iter_mut().for_each(|it| it.accepted = listening.contains(&it.local.port()));
         Ok(connections)
+    }
+
+    pub fn listeners(&mut self) -> io::Result<Vec<TcpListener>> {
+        let mut listeners = Vec::new();
+        self.dump(StateFlags::LISTEN, ExtensionFlags::SKMEMINFO, |InetResponse { header, nlas }| {
+            listeners.push(TcpListener {
+                port: header.socket_id.source_port,
+                cookie: u64::from_ne_bytes(header.socket_id.cookie),
+                has_attachments: nlas
+                    .iter()
+                    .any(|it| matches!(it, Nla::MemInfo(memory) if memory.options > 0)),
+            });
+        })?;
+        Ok(listeners)
+    }
+
+    fn dump(
+        &mut self,
+        states: StateFlags,
+        extensions: ExtensionFlags,
+        mut each: impl FnMut(InetResponse),
+    ) -> io::Result<()> {
+        for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
+            let (extensions, states) = (extensions.clone(), states.clone());
+            let request = InetRequest { extensions, states, ..request_for(family, socket_id) };
+            let dump = self.call(SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, &request, &[], &mut each);
+            dump.or_else(|error| if is_gone(&error) { Ok(()) } else { Err(error) })?;
+        }
+        Ok(())
     }
 }
 

@@ -42,7 +42,7 @@ impl Guard {
     pub fn open(pins: &Path) -> io::Result<Self> {
         let pinned = |name| map_path(pins, name);
         Ok(Self {
-            tags: Map::open(&pinned("tags"))?,
+            tags: open_tags(pins)?,
             pods: Map::open(&pinned("pods"))?,
             usages: Map::open(&pinned("usages"))?,
             grants: Map::open(&pinned("grants"))?,
@@ -61,6 +61,11 @@ impl Guard {
     fn seat_program(&self) -> io::Result<OwnedFd> {
         map::open_pinned(&self.seat_program)
     }
+}
+
+/// The one map that it takes to list lane sockets.
+pub fn open_tags(pins: &Path) -> io::Result<Map<i32, Tag>> {
+    Map::open(&map_path(pins, "tags"))
 }
 
 /// The time by the clock of leases and grants.

@@ -14,11 +14,10 @@ const ADVICE: &str = "The pod may take the lane, but its containers started with
 
 /// Raises an Event each time that a pod comes to need a restart.
 pub async fn advise(router: Arc<Router>) {
-    let Ok(lane) = &router.lane else { return };
     let mut advised = BTreeSet::new();
     loop {
         tokio::time::sleep(INTERVAL).await;
-        let mut pods = lane.pods();
+        let mut pods = router.lane().map(|lane| lane.pods()).unwrap_or_default();
         // A pod with no container yet has missed nothing.
         pods.retain(|_, pod| pod.held_back == Some(Reason::NotInjected) && !pod.injected.is_empty());
         let stranded: BTreeSet<_> = pods.into_keys().collect();

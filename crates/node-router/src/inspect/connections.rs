@@ -43,7 +43,7 @@ fn from_kernel(router: &Router, filter: &Filter) -> io::Result<Vec<Connection>> 
     let pods: BTreeMap<_, _> = selected(&router.state.read(), filter)
         .map(|(it, pod)| (it.id().0, (it.clone(), pod.clone())))
         .collect();
-    let lane = router.lane.as_ref().map_or(Ok(Vec::new()), |lane| lane.connections())?;
+    let lane = router.lane().map_or(Ok(Vec::new()), |lane| lane.connections())?;
     let on_lane = |socket: &LaneSocket| Some(lane_end(router, &pods.get(&socket.tag.sandbox)?.1, socket));
     let mut connections: Vec<_> = lane.iter().filter_map(on_lane).collect();
     for (sandbox, pod) in pods.values() {

@@ -32,7 +32,7 @@ pub fn departure(
         Some((_, port)) => (Some(&port.name), port.backends.clone()),
     };
     let includes_self = backends.iter().flatten().any(|backend| backend.ip() == source);
-    let rests = router.lane.as_ref().is_ok_and(|lane| lane.grant_is_resting(sandbox.id(), destination));
+    let rests = router.lane().is_some_and(|lane| lane.grant_is_resting(sandbox.id(), destination));
     let own_obstacle = (protocol != Protocol::Tcp)
         .then_some(Reason::NotTcp)
         .or(statuses.get(&sandbox.id()).and_then(|status| status.reason.or(over_quota(status))))
@@ -74,9 +74,9 @@ pub fn arrival(router: &Router, client: IpAddr, server: SocketAddr, protocol: Pr
     };
     let reason = match statuses.get(&sandbox.id()).filter(|status| status.reason.is_none()) {
         Some(status) => {
-            let rests = router.lane.as_ref().is_ok_and(|lane| lane.door_is_resting(sandbox.id(), server));
+            let obstacle = router.lane().and_then(|lane| lane.listener_obstacle(sandbox.id(), server));
             let unreached = (!status.listeners.iter().any(reaches)).then_some(Reason::NoListener);
-            over_quota(status).or(unreached).or(rests.then_some(Reason::ShortConnections))
+            over_quota(status).or(obstacle).or(unreached)
         }
         None => Some(Reason::PeerHeldBack),
     };

@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use hostlane_api::http::Metrics;
 use hostlane_api::metrics::Scrape;
 use hostlane_model::reason::Reason;
 use hostlane_model::report::{Filter, PodStatus};
@@ -16,31 +17,30 @@ use prometheus_client::registry::Registry;
 
 use super::{node, pods};
 use crate::daemon::Router;
+use crate::lane::report::Counters;
 
-/// Anyone may scrape, so the kernel is asked for its sockets no more often than this.
+/// The kernel is asked for its sockets no more often than this.
 const FRESH_FOR: Duration = Duration::from_secs(1);
 
-pub fn registry(router: &Arc<Router>) -> Registry {
-    let mut registry = Registry::with_prefix("hostlane");
-    router.audit.register(&mut registry);
-    registry.register(
-        "sync_lag_seconds",
-        "From the controller's learning of a change to its arrival",
-        router.uplink.lag(),
-    );
-    if let Ok(lane) = &router.lane {
-        let counters = lane.counters();
-        registry.register("dials", "Decisions on a pod's path to a destination", counters.dials.clone());
-        registry.register("dial_seconds", "How long a decision took", counters.dial_seconds.clone());
-    }
-    registry.register_collector(Box::new(router.overlay.meter().clone()));
-    registry.register_collector(Box::new(Readings { router: router.clone(), sample: Mutex::default() }));
-    registry
+pub fn metrics(router: &Arc<Router>) -> Metrics {
+    let [mut public, mut private] = ["hostlane"; 2].map(Registry::with_prefix);
+    router.audit.register(&mut public);
+    let lag = router.uplink.lag();
+    public.register("sync_lag_seconds", "From the controller's learning of a change to its arrival", lag);
+    let Counters { dials, dial_seconds } = router.counters.clone();
+    public.register("dials", "Decisions on a pod's path to a destination", dials);
+    public.register("dial_seconds", "How long a decision took", dial_seconds);
+    public.register_collector(Box::new(Readings { router: router.clone(), of_pods: None }));
+    private.register_collector(Box::new(router.overlay.meter().clone()));
+    private
+        .register_collector(Box::new(Readings { router: router.clone(), of_pods: Some(Mutex::default()) }));
+    Metrics { public, private, token_file: router.config.metrics_token_file.clone() }
 }
 
 struct Readings {
     router: Arc<Router>,
-    sample: Mutex<Sample>,
+    /// Or else of the node as a whole.
+    of_pods: Option<Mutex<Sample>>,
 }
 
 #[derive(Default)]
@@ -69,8 +69,8 @@ impl Sample {
 impl Collector for Readings {
     fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let mut scrape = Scrape(encoder);
-        encode_node(&mut scrape, &self.router)?;
-        let mut sample = self.sample.lock();
+        let Some(sample) = &self.of_pods else { return encode_node(&mut scrape, &self.router) };
+        let mut sample = sample.lock();
         sample.refresh(&self.router);
         // While one sandbox replaces another, two have the pod's name.
         let named: BTreeMap<_, _> =
@@ -93,6 +93,22 @@ fn encode_node(scrape: &mut Scrape<'_>, router: &Router) -> fmt::Result {
         "Whether policy is being kept current",
         status.controller_connected.into(),
     )?;
+    if let Some(age) = status.policy_age_seconds {
+        scrape.gauge("policy_age_seconds", "The node knows of every change that is older than this", age)?;
+    }
+    let is_limited = router.state.read().shaping_fault.as_ref().is_none_or(|fault| !fault.on_overlay);
+    scrape.gauge("limits_enforced", "Whether every pod's bandwidth limit holds", is_limited.into())?;
+    scrape.gauge(
+        "pods_without_network",
+        "Pods that have lost their link",
+        router.lost.lock().len() as u64,
+    )?;
+    let mut by_path = BTreeMap::from([([("path", "lane"), ("reason", "")], 0)]);
+    for pod in pods::statuses(router, &Filter::default()).values() {
+        let labels = [("path", pod.path.label()), ("reason", pod.reason.map_or("", Reason::label))];
+        *by_path.entry(labels).or_default() += 1;
+    }
+    scrape.gauges("pods", "Pods, by their path and the reason for it", by_path)?;
     let failing = status.peers.values().flatten().count();
     let peers = [("ok", status.peers.len() - failing), ("failing", failing)];
     scrape.gauges(
@@ -103,14 +119,6 @@ fn encode_node(scrape: &mut Scrape<'_>, router: &Router) -> fmt::Result {
 }
 
 fn encode_pods(scrape: &mut Scrape<'_>, pods: &[&PodStatus]) -> fmt::Result {
-    let mut by_path = BTreeMap::from([([("path", "lane"), ("reason", "")], 0)]);
-    for pod in pods {
-        *by_path
-            .entry([("path", pod.path.label()), ("reason", pod.reason.map_or("", Reason::label))])
-            .or_default() += 1;
-    }
-    scrape.gauges("pods", "Pods, by their path and the reason for it", by_path)?;
-
     let open = pods.iter().map(|pod| ([("namespace", &*pod.namespace), ("pod", &*pod.name)], pod.lane.open));
     scrape.gauges("pod_lane_open_connections", "Lane connections that the pod holds", open)?;
     let opened =

@@ -18,7 +18,7 @@ use hostlane_api::node::node_client::NodeClient;
 use hostlane_model::paths::Paths;
 use hostlane_model::report::{Filter, Question};
 use hostlane_model::sandbox::{PodRef, Sandbox};
-pub use metrics::registry;
+pub use metrics::metrics;
 use serde_json::to_string;
 use tokio::task::spawn_blocking;
 

@@ -5,19 +5,21 @@ use std::ops::RangeInclusive;
 
 use hostlane_model::report::{Check, Filter, NodeStatus, Outcome, Path};
 
-use super::{pods, selected};
+use super::pods;
 use crate::daemon::Router;
 use crate::lane::report::Health;
+use crate::state::ShapingFault;
 
 const NO_NRI: &str = "the container runtime's NRI socket does not answer, so new containers get no shim";
 
 pub fn status(router: &Router) -> NodeStatus {
     let pods = pods::statuses(router, &Filter::default());
-    let peers = router.lane.iter().flat_map(|lane| lane.peers()).filter_map(|(node, health)| match health {
-        Health::Untested => None,
-        Health::LeasedUntil(_) => Some((node, None)),
-        Health::Failed(reason) => Some((node, Some(reason))),
-    });
+    let peers =
+        router.lane().into_iter().flat_map(|lane| lane.peers()).filter_map(|(node, health)| match health {
+            Health::Untested => None,
+            Health::LeasedUntil(_) => Some((node, None)),
+            Health::Failed(reason) => Some((node, Some(reason))),
+        });
     let (peers, lane_fault) = (peers.collect(), lane_fault(router));
     let state = router.state.read();
     NodeStatus {
@@ -25,9 +27,10 @@ pub fn status(router: &Router) -> NodeStatus {
         version: env!("CARGO_PKG_VERSION").into(),
         overlay_ready: router.overlay.ready(),
         lane_fault,
-        lsm: router.lane.as_ref().is_ok_and(|lane| lane.has_lsm()),
+        lsm: router.lane().is_some_and(|lane| lane.has_lsm()),
         controller_connected: router.uplink.connected(),
         generation: state.generation,
+        policy_age_seconds: router.uplink.view_age().map(|age| age.as_secs()),
         policies: state.view.policies.len(),
         pods: pods.len(),
         lane_pods: pods.values().filter(|pod| pod.path == Path::Lane).count(),
@@ -36,14 +39,14 @@ pub fn status(router: &Router) -> NodeStatus {
 }
 
 fn guard_fault(router: &Router) -> Option<String> {
-    router.lane.as_ref().map_or_else(|cause| Some(cause.clone()), |lane| lane.fault())
+    router.lane().map_or_else(|| router.lane_failure.lock().clone(), |lane| lane.fault())
 }
 
 fn lane_fault(router: &Router) -> Option<String> {
     let unsynced = router.state.read().generation.is_none();
     guard_fault(router)
         .or_else(|| unsynced.then(|| "the router has not heard from the controller".into()))
-        .or_else(|| (!router.nri.connected()).then(|| NO_NRI.into()))
+        .or_else(|| (!router.has_nri()).then(|| NO_NRI.into()))
 }
 
 pub fn checks(router: &Router) -> Vec<Check> {
@@ -65,25 +68,34 @@ pub fn checks(router: &Router) -> Vec<Check> {
         check("guard", "loaded, and passed its self-test", Outcome::Fail, guard_fault(router).as_deref()),
     ];
     // Without a guard, none of these is tried.
-    if let Ok(lane) = &router.lane {
-        let served = lane.pods();
-        let missed =
-            selected(&router.state.read(), &Filter::default()).any(|(it, _)| !served.contains_key(&it.id()));
-        let unserved = "the lane could not be set up for some pods; the router's log says why";
+    if let Some(lane) = router.lane() {
+        let unjoined =
+            lane.join_failure().map(|cause| format!("the lane is not set up for some pods: {cause}"));
         let no_lsm = "this kernel does not run BPF LSM programs, so pods can read the node's interfaces through a lane socket";
         checks.extend([
             check("lsm", "BPF LSM is in force", Outcome::Warn, unless(status.lsm, no_lsm)),
-            check(
-                "runtime",
-                "registered as an NRI plugin",
-                Outcome::Fail,
-                unless(router.nri.connected(), NO_NRI),
-            ),
-            check("pods", "the lane is set up for every pod", Outcome::Warn, unless(!missed, unserved)),
+            check("runtime", "registered as an NRI plugin", Outcome::Fail, unless(router.has_nri(), NO_NRI)),
+            check("pods", "the lane is set up for every pod", Outcome::Warn, unjoined.as_deref()),
         ]);
     }
     let no_overlay = "the tunnel, routes or firewall could not be set up; the router's log says why";
-    let no_controller = "not connected: the last policy holds, and new pods cannot start";
+    let age = status.policy_age_seconds.map_or("of unknown age".into(), |age| format!("up to {age} s old"));
+    let no_controller = format!("not connected: the last policy holds, {age}, and new pods cannot start");
+    let lost = router.lost.lock().join(", ");
+    let lost =
+        (!lost.is_empty()).then(|| format!("these have lost their network, and must be deleted: {lost}"));
+    let no_failsafe = router.overlay.failsafe_fault().map(|cause| {
+        format!("pods would be unfiltered if the firewall were flushed, since the failsafe is off: {cause}")
+    });
+    let (limits_severity, unlimited) = match &router.state.read().shaping_fault {
+        Some(ShapingFault { cause, on_overlay: true }) => {
+            (Outcome::Fail, Some(format!("bandwidth limits do not hold: {cause}")))
+        }
+        fault => (
+            Outcome::Warn,
+            fault.as_ref().map(|it| format!("limited pods stay on the overlay: {}", it.cause)),
+        ),
+    };
     checks.extend([
         check("ports", "the lane's ports are clear of ephemeral ports", Outcome::Warn, clash.as_deref()),
         check(
@@ -92,7 +104,15 @@ pub fn checks(router: &Router) -> Vec<Check> {
             Outcome::Fail,
             unless(status.overlay_ready, no_overlay),
         ),
-        check("controller", "connected", Outcome::Fail, unless(status.controller_connected, no_controller)),
+        check("controller", "connected", Outcome::Fail, unless(status.controller_connected, &no_controller)),
+        check("links", "every pod has its link", Outcome::Fail, lost.as_deref()),
+        check(
+            "failsafe",
+            "pods are cut off if the firewall is flushed",
+            Outcome::Fail,
+            no_failsafe.as_deref(),
+        ),
+        check("limits", "every limit holds on both paths", limits_severity, unlimited.as_deref()),
     ]);
     checks
 }

@@ -13,7 +13,7 @@ use crate::daemon::Router;
 
 /// From memory, and so without the bytes of connections that are still open.
 pub fn statuses(router: &Router, filter: &Filter) -> BTreeMap<SandboxId, PodStatus> {
-    let mut reports = router.lane.as_ref().map(|lane| lane.pods()).unwrap_or_default();
+    let mut reports = router.lane().map(|lane| lane.pods()).unwrap_or_default();
     let state = router.state.read();
     let statuses = selected(&state, filter).map(|(sandbox, pod)| {
         let known = state.pod_of(sandbox);
@@ -51,7 +51,7 @@ pub fn statuses(router: &Router, filter: &Filter) -> BTreeMap<SandboxId, PodStat
 /// Blocks while the kernel lists sockets. A connection that closes meanwhile is missed, never counted twice.
 pub fn with_live_bytes(router: &Router, filter: &Filter) -> io::Result<BTreeMap<SandboxId, PodStatus>> {
     let mut pods = statuses(router, filter);
-    if let Ok(lane) = &router.lane
+    if let Some(lane) = router.lane()
         && pods.values().any(|pod| pod.lane.open > 0)
     {
         for socket in lane.connections()? {
@@ -67,7 +67,7 @@ pub fn with_live_bytes(router: &Router, filter: &Filter) -> io::Result<BTreeMap<
 /// Also blocks while it looks at the programs that the pods run.
 pub fn with_advice(router: &Router, filter: &Filter) -> io::Result<BTreeMap<SandboxId, PodStatus>> {
     let mut pods = with_live_bytes(router, filter)?;
-    let reports = router.lane.as_ref().map(|lane| lane.pods()).unwrap_or_default();
+    let reports = router.lane().map(|lane| lane.pods()).unwrap_or_default();
     let candidates: Vec<_> = {
         let state = router.state.read();
         let candidate = |(sandbox, _): (&Arc<Sandbox>, _)| {

@@ -8,6 +8,8 @@ use hostlane_model::address::NodeIp;
 use hostlane_model::policy::{Attempt, Direction, Protocol};
 use hostlane_model::reason::Reason;
 
+use super::doors::Door;
+use super::pods::LanePod;
 use super::tickets::Fate;
 use super::{Lane, Ledger};
 use crate::audit::Path;
@@ -55,6 +57,9 @@ impl Lane {
         if self.is_at_quota(pod) {
             return Err(Reason::Quota);
         }
+        if pod.foreign.holds(server.port()) {
+            return Err(Reason::ListenerOption);
+        }
         let door = ledger.doors.leading_to(sandbox.id(), server).ok_or(Reason::NoListener)?;
         if door.is_resting() {
             return Err(Reason::ShortConnections);
@@ -73,12 +78,12 @@ impl Lane {
         if state.generation.is_none() {
             return;
         }
-        let admits = |id| ledger.eligible(state, id).is_ok_and(|pod| !self.is_at_quota(pod));
-        let open: HashMap<_, _> = ledger
-            .doors
-            .iter()
-            .map(|door| (door.id, (door, admits(door.sandbox) && !door.is_resting())))
-            .collect();
+        let admits = |door: &Door| {
+            let is_open =
+                |pod: &LanePod| !self.is_at_quota(pod) && !pod.foreign.holds(door.place.bound.port());
+            ledger.eligible(state, door.sandbox).is_ok_and(is_open) && !door.is_resting()
+        };
+        let open: HashMap<_, _> = ledger.doors.iter().map(|door| (door.id, (door, admits(door)))).collect();
         ledger.tickets.review(|issued| {
             let ticket = &issued.record;
             if ticket.door == self.probe_door.id {

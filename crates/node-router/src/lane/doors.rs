@@ -196,9 +196,9 @@ impl Doors {
         }
     }
 
-    /// Gives a new keeper the companions, with whatever waits in them.
-    pub fn hand_over(&self, keeper: &mut Keeper) -> anyhow::Result<()> {
-        for door in self.iter() {
+    /// Gives the keeper a pod's companions, with whatever waits in them.
+    pub fn hand_over(&self, sandbox: SandboxId, keeper: &mut Keeper) -> anyhow::Result<()> {
+        for door in self.iter().filter(|door| door.sandbox == sandbox) {
             for (index, occupant) in &door.seats {
                 keeper
                     .fetch(&door.open_command(*index, DEFAULT_BACKLOG), Some(occupant.companion.as_fd()))?;

@@ -1,11 +1,12 @@
 //! A listening socket that a pod has shown the router, and opening a companion for it.
 
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use hostlane_kernel::socket::{self, TcpInfo};
+use hostlane_kernel::socket::{self, Borrowed, TcpInfo};
 use hostlane_model::sandbox::SandboxId;
+use hostlane_wire::options::Socket;
 use rustix::net::{self, ipproto, sockopt};
 
 use super::Lane;
@@ -13,13 +14,14 @@ use super::doors::Place;
 
 const SO_BINDTOIFINDEX: i32 = 62;
 
-/// What the kernel says of the socket. The pod's word counts for nothing.
+/// What the kernel says of the socket. The pod's word can only take a listener off the lane.
 pub struct Listener {
     pub place: Place,
     pub cookie: u64,
     pub backlog: u32,
     netns_cookie: u64,
-    bound_to_device: bool,
+    /// Whether it is bound to a device, or has a key or a filter.
+    is_restricted: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,13 +44,19 @@ impl Listener {
             cookie: sockopt::socket_cookie(socket).ok()?,
             backlog: info.backlog,
             netns_cookie: socket::netns_cookie(socket).ok()?,
-            bound_to_device: socket::option::<i32>(socket, libc::SOL_SOCKET, SO_BINDTOIFINDEX).ok()? != 0,
+            is_restricted: socket::option::<i32>(socket, libc::SOL_SOCKET, SO_BINDTOIFINDEX).ok()? != 0
+                || Borrowed(socket.as_fd()).attached_bytes() > 0,
         })
     }
 }
 
 impl Lane {
-    pub(super) fn open_companion(&self, id: SandboxId, socket: &OwnedFd) -> Result<Arc<OwnedFd>, NotOpened> {
+    pub(super) fn open_companion(
+        &self,
+        id: SandboxId,
+        socket: &OwnedFd,
+        foreign_option: bool,
+    ) -> Result<Arc<OwnedFd>, NotOpened> {
         let Some(listener) = &Listener::inspect(socket) else {
             // The kernel keeps a listener that was shut down, and not closed, in its seat.
             if let Ok(cookie) = sockopt::socket_cookie(socket) {
@@ -58,9 +66,15 @@ impl Lane {
         };
         let state = self.state.read();
         let ledger = &mut *self.ledger.lock();
-        let pod = ledger.pods.get(&id).ok_or(NotOpened::NotNow)?;
+        let pod = ledger.pods.get_mut(&id).ok_or(NotOpened::NotNow)?;
         let reachable = pod.sandbox.addresses.iter().any(|address| listener.place.rank(address.0).is_some());
-        if !reachable || listener.bound_to_device || listener.netns_cookie != pod.netns_cookie {
+        if !reachable || listener.netns_cookie != pod.netns_cookie {
+            return Err(NotOpened::Unreachable);
+        }
+        if foreign_option || listener.is_restricted {
+            if pod.foreign.add(listener.place.bound.port(), listener.cookie) {
+                self.recheck_tickets(&state, ledger);
+            }
             return Err(NotOpened::Unreachable);
         }
         // A router that has just started does not know the pod yet, but the shim in it shows what it was.

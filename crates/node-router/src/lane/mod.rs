@@ -19,8 +19,9 @@ mod pods;
 mod probe;
 mod redirects;
 pub mod report;
-mod revocation;
+pub mod revocation;
 mod session;
+mod survey;
 mod tickets;
 mod upkeep;
 
@@ -78,6 +79,8 @@ struct Ledger {
     fault: Option<String>,
     keeper: Keeper,
     pods: HashMap<SandboxId, LanePod>,
+    /// Why each of the other pods could not be set up, when that was last tried.
+    unjoined: HashMap<SandboxId, String>,
     doors: Doors,
     tickets: Tickets,
     grants: Grants,
@@ -87,17 +90,24 @@ struct Ledger {
     epoch: u64,
 }
 
+/// What the lane uses of the router.
+pub struct Parts {
+    pub config: Arc<Config>,
+    pub state: SharedState,
+    pub audit: Audit,
+    pub uplink: Uplink,
+    pub overlay: Overlay,
+    pub revoker: Revoker,
+    pub counters: Counters,
+}
+
 impl Lane {
     /// Loads the guard, takes over from the previous router, and tests both. The state must already hold
-    /// the node's sandboxes. A node where this fails has only the overlay.
-    pub async fn start(
-        config: Arc<Config>,
-        state: SharedState,
-        audit: Audit,
-        uplink: Uplink,
-        overlay: Overlay,
-    ) -> anyhow::Result<Arc<Self>> {
+    /// the node's sandboxes. After a failure, nothing runs and it can be called again.
+    pub async fn start(parts: Parts) -> anyhow::Result<Arc<Self>> {
+        let Parts { config, state, audit, uplink, overlay, revoker, counters } = parts;
         let paths = Paths::default();
+        let peers = peer_api::listen(config.peer_port).context("listening for other routers")?;
         let site = Site::prepare().context("preparing the node's cgroups and bpffs")?;
         let guard = Arc::new(guard::load::load(&site)?);
         let mut keeper = Keeper::new(paths.clone(), site.pins);
@@ -113,12 +123,22 @@ impl Lane {
         let fault =
             (config.require_lsm && !lsm).then(|| "BPF LSM is required, and this kernel lacks it".into());
 
-        let (pods, sessions) = Default::default();
+        let (pods, unjoined, sessions) = Default::default();
         let lane = Arc::new(Self {
-            revoker: Revoker::start(guard.clone(), state.clone(), audit.clone())?,
-            ledger: Mutex::new(Ledger { fault, keeper, pods, doors, tickets, grants, sessions, epoch: 0 }),
+            revoker,
+            ledger: Mutex::new(Ledger {
+                fault,
+                keeper,
+                pods,
+                unjoined,
+                doors,
+                tickets,
+                grants,
+                sessions,
+                epoch: 0,
+            }),
             port_shift: pods::port_shift(),
-            counters: Counters::default(),
+            counters,
             config,
             paths,
             state,
@@ -130,7 +150,7 @@ impl Lane {
             lsm,
         });
         lane.take_over(&served);
-        peer_api::serve(lane.clone()).await.context("listening for other routers")?;
+        tokio::spawn(peer_api::serve(lane.clone(), peers));
         tokio::spawn(lane.clone().answer_probes());
         tokio::spawn(lane.clone().keep_up());
         tokio::spawn(lane.clone().survey_namespaces());
@@ -165,6 +185,14 @@ impl Ledger {
     fn forget_refusals(&mut self) {
         self.epoch += 1;
         self.pods.values_mut().for_each(|pod| pod.board.forget_refusals());
+    }
+}
+
+/// For a node with no lane: takes back what an earlier router granted, which nobody would judge again.
+pub fn close_admission() {
+    if let Ok(guard) = Guard::open(&host::pins()) {
+        guard.grants.retain(|_| false);
+        guard.tickets.retain(|_| false);
     }
 }
 

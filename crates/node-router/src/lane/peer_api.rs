@@ -8,21 +8,22 @@ use std::time::{Duration, Instant};
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use hostlane_api::address::{self, Malformed};
+use hostlane_api::listener::Listener;
 use hostlane_api::peer::peer_server::{Peer, PeerServer};
 use hostlane_api::peer::{self, Admit, Admitted, Notice, Refused, Welcome, notice, request};
-use hostlane_api::{http, tls};
+use hostlane_api::tls;
 use hostlane_model::budget::Budget;
 use hostlane_model::reason::Reason;
-use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Server;
-use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::Lane;
 use super::admission::{Application, Caller};
 
+/// Twice the nodes of the largest cluster.
+const MAX_CONNECTIONS: usize = 10_000;
 const MAX_MESSAGE: usize = 1024;
 const MAX_UNREAD_NOTICES: usize = 65_536;
 /// Past this rate, a session's requests are read more slowly.
@@ -30,33 +31,31 @@ const REQUEST_BURST: u32 = 20_000;
 const REQUEST_INTERVAL: Duration = Duration::from_micros(100);
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
-pub async fn serve(lane: Arc<Lane>) -> io::Result<()> {
-    let socket = http::listen((Ipv6Addr::UNSPECIFIED, lane.config.peer_port).into()).await?.into_std()?;
+pub fn listen(port: u16) -> io::Result<Listener> {
+    Listener::bind((Ipv6Addr::UNSPECIFIED, port).into(), MAX_CONNECTIONS)
+}
+
+/// Each certificate gets a server of its own. Sessions outlive the server that accepted them.
+pub async fn serve(lane: Arc<Lane>, mut listener: Listener) {
     let mut credentials = lane.uplink.credentials();
-    tokio::spawn(async move {
-        // Each certificate gets a server of its own. Sessions outlive the server that accepted them.
-        loop {
-            let current = credentials.borrow_and_update().clone();
-            let serving = async {
-                let Some(current) = current else { return Ok(()) };
-                let incoming =
-                    TcpIncoming::from(TcpListener::from_std(socket.try_clone()?)?).with_nodelay(Some(true));
-                let server = Server::builder().tls_config(current.server_config())?;
-                let server = server.http2_keepalive_interval(Some(KEEPALIVE)).max_concurrent_streams(1);
-                let service = PeerServer::new(PeerApi(lane.clone())).max_decoding_message_size(MAX_MESSAGE);
-                anyhow::Ok(server.serve_with_incoming(service, incoming).await?)
-            };
-            tokio::select! {
-                Err(error) = serving => tracing::error!("other nodes cannot reach this one's lane: {error:#}"),
-                Ok(()) = credentials.changed() => continue,
-                else => return,
-            }
-            if credentials.changed().await.is_err() {
-                return;
-            }
+    loop {
+        let current = credentials.borrow_and_update().clone();
+        let serving = async {
+            let Some(current) = current else { return Ok(()) };
+            let server = Server::builder().tls_config(current.server_config())?;
+            let server = server.http2_keepalive_interval(Some(KEEPALIVE)).max_concurrent_streams(1);
+            let service = PeerServer::new(PeerApi(lane.clone())).max_decoding_message_size(MAX_MESSAGE);
+            anyhow::Ok(server.serve_with_incoming(service, listener.incoming()).await?)
+        };
+        tokio::select! {
+            Err(error) = serving => tracing::error!("other nodes cannot reach this one's lane: {error:#}"),
+            Ok(()) = credentials.changed() => continue,
+            else => return,
         }
-    });
-    Ok(())
+        if credentials.changed().await.is_err() {
+            return;
+        }
+    }
 }
 
 struct PeerApi(Arc<Lane>);

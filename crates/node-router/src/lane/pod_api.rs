@@ -92,9 +92,9 @@ impl Pod for PodApi {
 
     async fn listen(&self, request: Request<ListenRequest>) -> Result<Response<ListenReply>, Status> {
         let descriptors = descriptors(&request)?;
-        let (lane, sandbox) = (self.lane.clone(), self.sandbox);
+        let (lane, sandbox, foreign) = (self.lane.clone(), self.sandbox, request.get_ref().foreign_option);
         // The socket closes before the reply leaves: the program may close and bind again right after it.
-        let opened = descriptors.consume(move |socket| lane.open_companion(sandbox, socket)).await;
+        let opened = descriptors.consume(move |socket| lane.open_companion(sandbox, socket, foreign)).await;
         let reply = match opened.unwrap_or(Err(NotOpened::Unreachable)) {
             Ok(companion) => {
                 descriptors.send(companion);

@@ -1,5 +1,6 @@
 //! Pods as the lane knows them: joining, leaving, and whether they may take it.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::net::SocketAddr;
@@ -8,6 +9,7 @@ use std::sync::{Arc, Weak};
 
 use anyhow::Context;
 use hostlane_kernel::control::{Command, PodSpec};
+use hostlane_kernel::diag::SocketDiag;
 use hostlane_kernel::guard::records::{self, Usage};
 use hostlane_kernel::{netns, socket};
 use hostlane_model::reason::Reason;
@@ -16,6 +18,7 @@ use tokio::task::AbortHandle;
 
 use super::board::{Board, Spans};
 use super::redirects::Lookout;
+use super::survey::ForeignListeners;
 use super::{Lane, Ledger, pod_api, probe};
 use crate::nri::{Injection, Injector};
 use crate::overlay;
@@ -28,6 +31,9 @@ pub struct LanePod {
     /// What the guard was last told. With `None`, it lets the pod dial nothing.
     pub published: Option<records::Pod>,
     pub lookout: Lookout,
+    pub foreign: ForeignListeners,
+    /// Whether the running keeper serves the pod. Without it, no doorbell would be rung.
+    pub is_served: bool,
     /// Whether each container got the shim, by name.
     pub injected: BTreeMap<String, bool>,
     /// Why a launcher last ran its command without a filter.
@@ -44,79 +50,114 @@ impl Drop for LanePod {
 }
 
 impl Lane {
-    /// Starts serving a sandbox. If that fails, its containers get no shim and use the overlay.
+    /// Starts serving a sandbox. Until that succeeds, its containers get no shim and use the overlay.
     pub fn join(self: &Arc<Self>, sandbox: &Arc<Sandbox>) {
         let state = self.state.read();
-        let mut ledger = self.ledger.lock();
-        if sandbox.pod.is_none() || ledger.pods.contains_key(&sandbox.id()) {
-            return;
-        }
-        match self.serve(sandbox, &mut ledger) {
-            Ok(pod) => drop(ledger.pods.insert(sandbox.id(), pod)),
-            Err(error) => tracing::warn!(sandbox = %sandbox.id(), "the pod stays on the overlay: {error:#}"),
-        }
-        self.publish_pods(&state, &mut ledger);
+        let ledger = &mut *self.ledger.lock();
+        self.try_join(sandbox, ledger);
+        self.publish_pods(&state, ledger);
     }
 
-    /// Forgets a sandbox that the state no longer holds, and ends its connections wherever they went.
+    /// Forgets a sandbox that the state no longer holds.
     pub fn leave(&self, id: SandboxId) {
         self.forget(id, &mut self.ledger.lock());
-        self.revoker.wake_for_leaver();
     }
 
     /// Adopts what the previous router left: the pods that still exist, with their doors.
     pub(super) fn take_over(self: &Arc<Self>, served: &[u64]) {
-        let sandboxes: Vec<_> = self.state.read().sandboxes.values().cloned().collect();
-        sandboxes.iter().for_each(|sandbox| self.join(sandbox));
-
+        let state = self.state.read();
         let ledger = &mut *self.ledger.lock();
+        state.sandboxes.values().for_each(|sandbox| self.try_join(sandbox, ledger));
         for id in self.guard.usages.keys().iter().chain(served).map(|id| SandboxId(*id)) {
-            if id.0 != probe::SANDBOX && !ledger.pods.contains_key(&id) {
+            if id.0 != probe::SANDBOX && !state.sandboxes.contains_key(&id) {
                 self.forget(id, ledger);
             }
         }
-        ledger.doors.restore(|id| ledger.pods.contains_key(&id), &mut ledger.keeper);
-        self.revoker.wake_for_leaver();
+        ledger.doors.restore(|id| state.sandboxes.contains_key(&id), &mut ledger.keeper);
+        self.publish_pods(&state, ledger);
     }
 
-    fn serve(self: &Arc<Self>, sandbox: &Arc<Sandbox>, ledger: &mut Ledger) -> anyhow::Result<LanePod> {
+    /// Tries again for the pods that are not wholly set up. Returns whether any now is.
+    pub(super) fn retry_joins(self: &Arc<Self>, state: &State, ledger: &mut Ledger) -> bool {
+        let gone: Vec<_> =
+            ledger.pods.keys().copied().filter(|id| !state.sandboxes.contains_key(id)).collect();
+        gone.into_iter().for_each(|id| self.forget(id, ledger));
+        let served = |ledger: &Ledger| ledger.pods.values().filter(|pod| pod.is_served).count();
+        let before = served(ledger);
+        state.sandboxes.values().for_each(|sandbox| self.try_join(sandbox, ledger));
+        served(ledger) > before
+    }
+
+    fn try_join(self: &Arc<Self>, sandbox: &Arc<Sandbox>, ledger: &mut Ledger) {
+        let id = sandbox.id();
+        if sandbox.pod.is_none() || ledger.pods.get(&id).is_some_and(|pod| pod.is_served) {
+            return;
+        }
+        match self.set_up(sandbox, ledger).map_err(|error| format!("{error:#}")) {
+            Ok(()) => drop(ledger.unjoined.remove(&id)),
+            Err(cause) if ledger.unjoined.get(&id) == Some(&cause) => {}
+            Err(cause) => {
+                let pod = sandbox.pod.as_ref().map(ToString::to_string);
+                tracing::warn!(
+                    pod,
+                    cause,
+                    "the pod stays on the overlay until the lane can be set up for it"
+                );
+                ledger.unjoined.insert(id, cause);
+            }
+        }
+    }
+
+    fn set_up(self: &Arc<Self>, sandbox: &Arc<Sandbox>, ledger: &mut Ledger) -> anyhow::Result<()> {
+        let id = sandbox.id();
+        let pod = match ledger.pods.entry(id) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => unknown.insert(self.open(sandbox)?),
+        };
+        let spec = PodSpec {
+            sandbox: id.0,
+            directory: self.paths.staged(id),
+            netns: sandbox.netns.clone(),
+            max_sockets: self.config.max_pod_sockets,
+        };
+        ledger.keeper.call(&Command::Serve(spec), None).context("opening its keeper socket")?;
+        ledger.doors.hand_over(id, &mut ledger.keeper)?;
+        pod.is_served = true;
+        Ok(())
+    }
+
+    fn open(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> anyhow::Result<LanePod> {
         let (id, directory) = (sandbox.id(), self.paths.staged(sandbox.id()));
-        let (netns_cookie, lookout) = netns::run_in(&sandbox.netns, || {
-            anyhow::Ok((socket::netns_cookie(UnixDatagram::unbound()?)?, Lookout::here()?))
+        self.guard.pods.remove(&id.0);
+        let (netns_cookie, lookout, sockets) = netns::run_in(&sandbox.netns, || {
+            anyhow::Ok((
+                socket::netns_cookie(UnixDatagram::unbound()?)?,
+                Lookout::here()?,
+                SocketDiag::open()?,
+            ))
         })??;
         let board = Board::open(&directory, netns_cookie).context("writing its hint board")?;
-        self.guard.pods.remove(&id.0);
         if self.guard.usages.get(&id.0).is_none() {
             self.guard.usages.insert(&id.0, &Usage::default())?;
         }
-        // A keeper that is down is told when it is back.
-        if ledger.keeper.is_connected() {
-            ledger.keeper.call(&self.serve_command(sandbox), None)?;
-        }
         Ok(LanePod {
+            foreign: ForeignListeners::find(sockets).context("listing its listeners")?,
             server: pod_api::serve(self.clone(), id, &directory).context("opening its router socket")?,
             sandbox: sandbox.clone(),
             netns_cookie,
             board,
             published: None,
             lookout,
+            is_served: false,
             injected: BTreeMap::new(),
             launch_failure: None,
             dialing: HashMap::new(),
         })
     }
 
-    pub(super) fn serve_command(&self, sandbox: &Sandbox) -> Command {
-        Command::Serve(PodSpec {
-            sandbox: sandbox.id().0,
-            directory: self.paths.staged(sandbox.id()),
-            netns: sandbox.netns.clone(),
-            max_sockets: self.config.max_pod_sockets,
-        })
-    }
-
     fn forget(&self, id: SandboxId, ledger: &mut Ledger) {
         ledger.pods.remove(&id);
+        ledger.unjoined.remove(&id);
         self.guard.pods.remove(&id.0);
         self.guard.usages.remove(&id.0);
         ledger.grants.retain(|(sandbox, _), _| *sandbox != id);
@@ -160,10 +201,11 @@ impl Lane {
 impl LanePod {
     pub fn held_back(&self, state: &State) -> Option<Reason> {
         let Some(pod) = state.pod_of(&self.sandbox) else { return Some(Reason::NodeNotReady) };
-        let unshaped = state.shaping_fails && overlay::shapes(&pod.limits);
+        let unshaped = state.shaping_fault.is_some() && overlay::shapes(&pod.limits);
         pod.held_back
             .or(self.lookout.redirected.then_some(Reason::Redirected))
             .or(unshaped.then_some(Reason::Limit))
+            .or((!self.is_served).then_some(Reason::NodeNotReady))
     }
 }
 

@@ -4,19 +4,11 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Arc;
-use std::time::Duration;
 
-use hostlane_kernel::netns;
-use hostlane_model::sandbox::SandboxId;
 use netlink_packet_core::{Emitable, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NetlinkHeader};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
-use super::Lane;
-
-/// A mesh can enrol a running pod from outside it.
-const SURVEY_INTERVAL: Duration = Duration::from_secs(5);
 /// Each exists once its module is loaded, in every namespace.
 const LEGACY_TABLES: [&str; 2] =
     ["/proc/thread-self/net/ip_tables_names", "/proc/thread-self/net/ip6_tables_names"];
@@ -48,7 +40,7 @@ impl Lookout {
         Ok(Self { redirected, nftables, legacy, seen })
     }
 
-    fn is_current(&self, legacy_modules: usize) -> bool {
+    pub fn is_current(&self, legacy_modules: usize) -> bool {
         let now = Sight::through(&self.nftables, &self.legacy);
         self.legacy.len() == legacy_modules && now.generation.is_some() && now == self.seen
     }
@@ -65,34 +57,7 @@ impl Sight {
     }
 }
 
-impl Lane {
-    pub(super) async fn survey_namespaces(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(SURVEY_INTERVAL).await;
-            let pods: Vec<_> = self.ledger.lock().pods.keys().copied().collect();
-            let lane = self.clone();
-            let _ = tokio::task::spawn_blocking(move || lane.survey(&pods)).await;
-        }
-    }
-
-    pub(super) fn survey(&self, pods: &[SandboxId]) {
-        let (legacy_modules, mut changed) = (legacy_modules(), false);
-        for id in pods {
-            let mut ledger = self.ledger.lock();
-            if let Some(pod) = ledger.pods.get_mut(id).filter(|pod| !pod.lookout.is_current(legacy_modules))
-                && let Ok(Ok(lookout)) = netns::run_in(&pod.sandbox.netns, Lookout::here)
-            {
-                changed |= lookout.redirected != pod.lookout.redirected;
-                pod.lookout = lookout;
-            }
-        }
-        if changed {
-            self.reconsider();
-        }
-    }
-}
-
-fn legacy_modules() -> usize {
+pub fn legacy_modules() -> usize {
     LEGACY_TABLES.iter().filter(|names| Path::new(names).exists()).count()
 }
 

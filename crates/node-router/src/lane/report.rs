@@ -16,6 +16,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 pub use super::session::Health;
 use super::{Lane, probe};
 
+#[derive(Clone)]
 pub struct Counters {
     /// Answers to pods' dials, by `path` and `reason`. One answer serves many connections.
     pub dials: Family<[(&'static str, &'static str); 2], Counter>,
@@ -55,21 +56,26 @@ pub struct PodReport {
 }
 
 impl Lane {
-    pub fn counters(&self) -> &Counters {
-        &self.counters
-    }
-
     /// Why no new connection takes the lane on this node.
     pub fn fault(&self) -> Option<String> {
         self.ledger.lock().fault.clone()
     }
 
-    /// Whether `server` is left to the overlay for now, because its connections are all short.
-    pub fn door_is_resting(&self, id: SandboxId, server: SocketAddr) -> bool {
-        self.ledger.lock().doors.leading_to(id, server).is_some_and(|door| door.is_resting())
+    /// Why a listener that exists at `server` is left to the overlay.
+    pub fn listener_obstacle(&self, id: SandboxId, server: SocketAddr) -> Option<Reason> {
+        let ledger = self.ledger.lock();
+        if ledger.pods.get(&id)?.foreign.holds(server.port()) {
+            return Some(Reason::ListenerOption);
+        }
+        ledger.doors.leading_to(id, server)?.is_resting().then_some(Reason::ShortConnections)
     }
 
-    /// The same of one pod's connections to a destination on its own node.
+    /// Why some pod could not be set up, if any could not.
+    pub fn join_failure(&self) -> Option<String> {
+        self.ledger.lock().unjoined.values().next().cloned()
+    }
+
+    /// Whether one pod's connections to a destination on its own node are too short for the lane.
     pub fn grant_is_resting(&self, id: SandboxId, destination: SocketAddr) -> bool {
         self.ledger.lock().grants.is_resting(&(id, destination))
     }

@@ -1,7 +1,7 @@
 //! Ending lane connections that may no longer exist.
 //!
 //! The kernel lists the sockets and their tags, so this needs no record of its own and works as well on
-//! connections that are older than this router. Destroying one end resets the other.
+//! connections that are older than this router, and whether or not its lane has started. Destroying one end resets the other.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, mpsc};
@@ -9,20 +9,24 @@ use std::time::Duration;
 use std::{io, thread};
 
 use hostlane_kernel::diag::{LaneSocket, SocketDiag};
-use hostlane_kernel::guard::Guard;
 use hostlane_kernel::guard::records::{Role, Tag};
+use hostlane_kernel::{guard, host};
 use hostlane_model::address::NodeIp;
 use hostlane_model::policy::{self, Attempt, Direction};
 use hostlane_model::sandbox::{Sandbox, SandboxId};
+use tokio::sync::watch;
 
 use super::admission::tcp_attempt;
 use super::probe;
 use super::tickets::Ban;
 use crate::audit::{Audit, Path};
 use crate::state::{SharedState, State};
+use crate::uplink::Uplink;
 
 /// A connect that had passed the guard when admission closed shows up in a second sweep.
 const SECOND_SWEEP: Duration = Duration::from_millis(25);
+const UNLIMITED: &str = "Cut the pod's lane connections, on which this node cannot enforce its bandwidth limit. \
+    New ones take the overlay";
 
 enum Cause {
     StateChanged(Vec<Ban>),
@@ -33,31 +37,43 @@ enum Cause {
     Unreachable(NodeIp),
 }
 
-pub struct Revoker(mpsc::Sender<Cause>);
+#[derive(Clone)]
+pub struct Revoker {
+    causes: mpsc::Sender<Cause>,
+    /// Closes when the thread ends.
+    running: watch::Sender<()>,
+}
 
 impl Revoker {
-    pub fn start(guard: Arc<Guard>, state: SharedState, audit: Audit) -> io::Result<Self> {
-        let (sender, causes) = mpsc::channel();
-        let sweeper = Sweeper { diag: SocketDiag::open()?, guard, state, audit };
-        thread::Builder::new().name("revoker".into()).spawn(move || sweeper.run(&causes))?;
-        Ok(Self(sender))
+    pub fn start(state: SharedState, audit: Audit, uplink: Uplink) -> io::Result<Self> {
+        let ((causes, received), (running, alive)) = (mpsc::channel(), watch::channel(()));
+        let sweeper = Sweeper { state, audit, uplink, _alive: alive };
+        thread::Builder::new().name("revoker".into()).spawn(move || sweeper.run(&received))?;
+        let revoker = Self { causes, running };
+        // Pods may have been deleted while no router ran.
+        revoker.wake_for_leaver();
+        Ok(revoker)
+    }
+
+    pub async fn ended(&self) {
+        self.running.closed().await;
     }
 
     pub fn wake(&self, bans: Vec<Ban>) {
-        let _ = self.0.send(Cause::StateChanged(bans));
+        let _ = self.causes.send(Cause::StateChanged(bans));
     }
 
     pub fn wake_for_leaver(&self) {
-        let _ = self.0.send(Cause::PodLeft);
+        let _ = self.causes.send(Cause::PodLeft);
     }
 
     pub fn forbid_ticket(&self, node: NodeIp, ticket: u64) {
-        let _ = self.0.send(Cause::Ticket(node, ticket));
+        let _ = self.causes.send(Cause::Ticket(node, ticket));
     }
 
     /// Fails the connects that wait for `node`, so that their programs retry on the overlay and do not hang.
     pub fn abandon_handshakes(&self, node: NodeIp) {
-        let _ = self.0.send(Cause::Unreachable(node));
+        let _ = self.causes.send(Cause::Unreachable(node));
     }
 }
 
@@ -92,14 +108,14 @@ impl Warrant {
 }
 
 struct Sweeper {
-    diag: SocketDiag,
-    guard: Arc<Guard>,
     state: SharedState,
     audit: Audit,
+    uplink: Uplink,
+    _alive: watch::Receiver<()>,
 }
 
 impl Sweeper {
-    fn run(mut self, causes: &mpsc::Receiver<Cause>) {
+    fn run(self, causes: &mpsc::Receiver<Cause>) {
         let mut earlier: Vec<Cause> = Vec::new();
         loop {
             let first = match earlier.is_empty() {
@@ -113,7 +129,7 @@ impl Sweeper {
             let mut warrant = Warrant::default();
             earlier.iter().chain(&fresh).for_each(|cause| warrant.add(cause));
             earlier = fresh;
-            if (!warrant.is_empty() || self.policy_governs_a_connection())
+            if (!warrant.is_empty() || self.restricts_a_pod())
                 && let Err(error) = self.sweep(&warrant)
             {
                 tracing::error!("lane connections could not be revoked, and will be tried again: {error}");
@@ -128,55 +144,82 @@ impl Sweeper {
         }
     }
 
-    /// Listing the node's sockets takes milliseconds, and most changes concern none of them.
-    fn policy_governs_a_connection(&self) -> bool {
+    /// Listing the node's sockets takes milliseconds, which a node without policies is spared.
+    fn restricts_a_pod(&self) -> bool {
         let state = self.state.read();
-        let is_isolated = |sandbox: &Sandbox| {
+        state.sandboxes.values().any(|sandbox| {
             let isolated_for =
                 |pod, direction| policy::isolating(&state.view, pod, direction).next().is_some();
-            state.pod_of(sandbox).is_none_or(|pod| {
-                isolated_for(pod, Direction::Ingress) || isolated_for(pod, Direction::Egress)
-            })
-        };
-        let is_connected =
-            |id: &SandboxId| self.guard.usages.get(&id.0).is_some_and(|usage| usage.connections() > 0);
-        state.sandboxes.iter().any(|(id, sandbox)| is_isolated(sandbox) && is_connected(id))
+            let is_isolated =
+                |pod| isolated_for(pod, Direction::Ingress) || isolated_for(pod, Direction::Egress);
+            state.pod_of(sandbox).is_none_or(is_isolated) || escapes_its_limit(&state, sandbox)
+        })
     }
 
-    fn sweep(&mut self, warrant: &Warrant) -> io::Result<()> {
-        let sockets = self.diag.lane_sockets(&self.guard.tags)?;
-        let mut doomed = Vec::new();
-        let mut forbidden: HashMap<_, (Arc<Sandbox>, Attempt, usize)> = HashMap::new();
-        let state = self.state.read();
+    fn sweep(&self, warrant: &Warrant) -> io::Result<()> {
+        let tags = match guard::open_tags(&host::pins()) {
+            // The node has had no lane since it booted.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            opened => opened?,
+        };
+        let mut diag = SocketDiag::open()?;
+        let sockets = diag.lane_sockets(&tags)?;
+        let mut alike = HashMap::<_, Vec<_>>::new();
         for socket in sockets.iter().filter(|socket| socket.tag.sandbox != probe::SANDBOX) {
-            let sandbox = state.sandboxes.get(&SandboxId(socket.tag.sandbox));
-            if let Some((sandbox, attempt)) =
-                sandbox.and_then(|it| Some((it, forbidden_attempt(&state, it, &socket.tag)?)))
-            {
-                let key = (sandbox.id(), attempt.direction, attempt.peer, attempt.port);
-                forbidden.entry(key).or_insert_with(|| (sandbox.clone(), attempt, 0)).2 += 1;
-                doomed.push(socket);
-            } else if sandbox.is_none() || warrant.names(socket) || is_anonymous(&socket.tag) {
-                doomed.push(socket);
+            alike.entry((SandboxId(socket.tag.sandbox), attempt_of(&socket.tag))).or_default().push(socket);
+        }
+        let (mut outcome, mut unlimited) = (Ok(()), HashMap::new());
+        for ((id, attempt), mut doomed) in alike {
+            match self.judge(id, attempt) {
+                Ruling::Allowed => doomed.retain(|socket| warrant.names(socket) || is_anonymous(&socket.tag)),
+                Ruling::PodLeft => {}
+                Ruling::Unlimited(sandbox) => drop(unlimited.insert(id, sandbox)),
+                Ruling::Forbidden(sandbox, attempt) => {
+                    self.audit.revoked(Path::Lane, sandbox, attempt, doomed.len());
+                }
             }
+            outcome =
+                doomed.into_iter().map(|socket| diag.destroy(socket).map(drop)).fold(outcome, Result::and);
         }
-        drop(state);
+        for pod in unlimited.values().filter_map(|sandbox| sandbox.pod.as_ref()) {
+            tracing::warn!(%pod, "cut lane connections whose bandwidth cannot be limited");
+            self.uplink.event(pod, true, "ConnectionsRevoked", UNLIMITED.into());
+        }
+        outcome
+    }
 
-        let outcomes: Vec<_> = doomed.into_iter().map(|socket| self.diag.destroy(socket)).collect();
-        for (sandbox, attempt, connections) in forbidden.into_values() {
-            self.audit.revoked(Path::Lane, sandbox, attempt, connections);
+    /// Locks the state for one verdict at a time, so that a long sweep holds up no update.
+    fn judge(&self, id: SandboxId, attempt: Option<Attempt>) -> Ruling {
+        let state = self.state.read();
+        let Some(sandbox) = state.sandboxes.get(&id) else { return Ruling::PodLeft };
+        match attempt.filter(|_| state.generation.is_some()) {
+            Some(it) if !state.judge(sandbox, it).allows() => Ruling::Forbidden(sandbox.clone(), it),
+            Some(_) if escapes_its_limit(&state, sandbox) => Ruling::Unlimited(sandbox.clone()),
+            _ => Ruling::Allowed,
         }
-        outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))
     }
 }
 
-fn forbidden_attempt(state: &State, sandbox: &Sandbox, tag: &Tag) -> Option<Attempt> {
-    let attempt = match tag.role {
-        Role::CLIENT => tcp_attempt(Direction::Egress, tag.peer_pod.ip(), tag.peer_pod_port),
-        Role::SERVER => tcp_attempt(Direction::Ingress, tag.peer_pod.ip(), tag.local_port),
-        _ => return None,
-    };
-    (state.generation.is_some() && !state.judge(sandbox, attempt).allows()).then_some(attempt)
+enum Ruling {
+    Allowed,
+    PodLeft,
+    Forbidden(Arc<Sandbox>, Attempt),
+    Unlimited(Arc<Sandbox>),
+}
+
+/// `None` for a companion.
+fn attempt_of(tag: &Tag) -> Option<Attempt> {
+    match tag.role {
+        Role::CLIENT => Some(tcp_attempt(Direction::Egress, tag.peer_pod.ip(), tag.peer_pod_port)),
+        Role::SERVER => Some(tcp_attempt(Direction::Ingress, tag.peer_pod.ip(), tag.local_port)),
+        _ => None,
+    }
+}
+
+/// Whether the pod has a bandwidth limit that fails on the lane, and would hold on the overlay.
+fn escapes_its_limit(state: &State, sandbox: &Sandbox) -> bool {
+    state.shaping_fault.as_ref().is_some_and(|fault| !fault.on_overlay)
+        && state.pod_of(sandbox).is_some_and(|pod| pod.limits.has_total_bandwidth())
 }
 
 /// A connection whose record of its SYN was evicted in the instant between admission and completion.

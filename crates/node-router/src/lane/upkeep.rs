@@ -1,4 +1,4 @@
-//! What the lane does by the clock: reviving the keeper, and giving up what is no longer used.
+//! What the lane does by the clock: reviving the keeper, retrying pods, and giving up what is no longer used.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,7 +7,6 @@ use hostlane_kernel::control::{Answer, Command, Finding};
 use tokio::time::MissedTickBehavior;
 
 use super::{Lane, Ledger};
-use crate::state::State;
 
 const TICK: Duration = Duration::from_millis(250);
 /// Expiry can wait this many ticks.
@@ -23,8 +22,17 @@ impl Lane {
             let state = self.state.read();
             let ledger = &mut *self.ledger.lock();
             let heard = self.hear_keeper(ledger);
-            if !ledger.keeper.is_connected() {
-                self.revive_keeper(&state, ledger);
+            let was_down = !ledger.keeper.is_connected();
+            if was_down {
+                ledger.revive_keeper();
+            }
+            let may_join = (was_down || tick == 0) && ledger.keeper.is_connected();
+            let joined = may_join && self.retry_joins(&state, ledger);
+            if joined || was_down {
+                self.publish_pods(&state, ledger);
+                self.recheck_tickets(&state, ledger);
+                ledger.forget_refusals();
+                ledger.tickets.invite_reconsideration();
             }
             for door in ledger.doors.close_vacant(&mut ledger.keeper) {
                 ledger.tickets.close_door(door);
@@ -54,27 +62,6 @@ impl Lane {
         !findings.is_empty()
     }
 
-    fn revive_keeper(&self, state: &State, ledger: &mut Ledger) {
-        let revived = ledger.keeper.connect().and_then(|_| {
-            for pod in ledger.pods.values() {
-                // This fails for a pod that is being deleted, which is no reason to fail the others.
-                ledger.keeper.tell(&self.serve_command(&pod.sandbox));
-            }
-            ledger.doors.hand_over(&mut ledger.keeper)
-        });
-        match revived {
-            Ok(()) => drop(ledger.fault.take_if(|fault| fault.starts_with(KEEPER_DOWN))),
-            Err(error) if ledger.fault.is_none() => {
-                tracing::error!("{KEEPER_DOWN}, so new connections take the overlay: {error:#}");
-                ledger.fault = Some(format!("{KEEPER_DOWN}: {error:#}"));
-            }
-            Err(_) => {}
-        }
-        self.publish_pods(state, ledger);
-        self.recheck_tickets(state, ledger);
-        ledger.tickets.invite_reconsideration();
-    }
-
     /// The guard refuses a client at its quota by itself. A server's callers must be told.
     fn a_server_is_at_quota(&self, ledger: &Ledger) -> bool {
         ledger.tickets.any_held()
@@ -87,6 +74,18 @@ impl Lane {
 }
 
 impl Ledger {
+    fn revive_keeper(&mut self) {
+        self.pods.values_mut().for_each(|pod| pod.is_served = false);
+        match self.keeper.connect() {
+            Ok(_) => drop(self.fault.take_if(|fault| fault.starts_with(KEEPER_DOWN))),
+            Err(error) if self.fault.is_none() => {
+                tracing::error!("{KEEPER_DOWN}, so new connections take the overlay: {error:#}");
+                self.fault = Some(format!("{KEEPER_DOWN}: {error:#}"));
+            }
+            Err(_) => {}
+        }
+    }
+
     fn withdraw_door(&mut self, lane_port: u16) {
         let Some(door) = self.doors.withdraw(lane_port) else { return };
         let pod = self.pods.get(&door.sandbox).and_then(|pod| pod.sandbox.pod.as_ref());

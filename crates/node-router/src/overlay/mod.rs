@@ -10,13 +10,16 @@ macro_rules! find {
     };
 }
 
+mod conflist;
 mod denials;
+mod failsafe;
 mod firewall;
 mod netfilter;
 mod revoke;
 mod routes;
 mod shaping;
 mod sysctl;
+mod tc;
 mod topology;
 mod tunnel;
 mod watch;
@@ -28,19 +31,21 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use hostlane_model::wiring::PodNetwork;
+use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
-use self::firewall::Firewall;
+use self::conflist::Conflist;
+use self::failsafe::Failsafe;
+pub use self::firewall::{Firewall, hand_over};
 use self::shaping::Shaping;
 pub use self::shaping::{Meter, shapes};
 use self::topology::Topology;
 use self::watch::Disturbances;
 use crate::audit::Audit;
 use crate::config::Config;
-use crate::install;
-use crate::state::SharedState;
+use crate::state::{ShapingFault, SharedState};
 
 /// The name of the VXLAN device.
 pub const TUNNEL: &str = "hostlane.vx";
@@ -62,7 +67,7 @@ struct Shared {
     changed: Notify,
     ready: AtomicBool,
     meter: Meter,
-    shaping_fails: AtomicBool,
+    failsafe_fault: Mutex<Option<String>>,
     shaping_changed: Notify,
 }
 
@@ -80,6 +85,8 @@ impl Overlay {
             state: state.clone(),
             netlink: connect()?,
             firewall: Firewall::default(),
+            failsafe: Failsafe::default(),
+            conflist: Conflist::default(),
             wired: None,
             suspect_rules: true,
             sweeps,
@@ -117,16 +124,24 @@ impl Overlay {
         &self.shared.meter
     }
 
-    /// Waits for a change in whether limits fail to hold on the lane, and says if they now do. Pods that
-    /// [`shapes`] names must then stay on the overlay. Cancelling it loses nothing.
-    pub async fn shaping_fails(&self) -> bool {
+    /// Waits for a change in the state's `shaping_fault`. Cancelling it loses nothing.
+    pub async fn shaping_changed(&self) {
         self.shared.shaping_changed.notified().await;
-        self.shared.shaping_fails.load(Ordering::Relaxed)
+    }
+
+    /// Why some pod would not be cut off if the firewall were flushed.
+    pub fn failsafe_fault(&self) -> Option<String> {
+        self.shared.failsafe_fault.lock().clone()
+    }
+
+    /// Resolves only after a bug.
+    pub async fn ended(&self) {
+        self.waiters.closed().await;
     }
 }
 
 /// Removes all that it can, and reports the first failure. Forwarding stays on: others may rely on it.
-pub async fn uninstall(_config: &Config) -> Result<()> {
+pub async fn uninstall() -> Result<()> {
     let netlink = connect()?;
     let links = tunnel::links(&netlink).await?;
     // Links first, so that no pod is left connected and unfiltered.
@@ -147,6 +162,8 @@ struct Writer {
     state: SharedState,
     netlink: rtnetlink::Handle,
     firewall: Firewall,
+    failsafe: Failsafe,
+    conflist: Conflist,
     /// What the kernel is known to hold.
     wired: Option<Topology>,
     suspect_rules: bool,
@@ -161,9 +178,16 @@ impl Writer {
             tokio::select! {
                 count = waiting.recv_many(&mut waiters, usize::MAX) => if count == 0 { return },
                 () = self.shared.changed.notified() => {}
-                () = disturbances.routes.next() => self.wired = None,
-                () = disturbances.rules.next() => self.suspect_rules = true,
-                () = sleep_until(due) => (self.wired, self.suspect_rules, due) = (None, true, Instant::now() + INSPECTION),
+                _ = disturbances.routes.next() => self.wired = None,
+                changes = disturbances.rules.next() => {
+                    self.firewall.note(changes);
+                    self.suspect_rules = true;
+                }
+                () = sleep_until(due) => {
+                    self.firewall.doubt();
+                    self.failsafe.doubt();
+                    (self.wired, self.suspect_rules, due) = (None, true, Instant::now() + INSPECTION);
+                }
             }
             let outcome = if self.state.read().generation.is_none() {
                 Err("the router has not heard from the controller yet".into())
@@ -187,9 +211,12 @@ impl Writer {
         };
         let suspect_rules = mem::take(&mut self.suspect_rules);
         // The firewall goes first: a pod becomes reachable only once its policy holds.
-        if self.firewall.apply(ruleset, suspect_rules).await? {
+        let may_forbid = self.firewall.apply(ruleset).await;
+        // Sockets can be destroyed even when the rules cannot be changed.
+        if !matches!(may_forbid, Ok(false)) {
             self.sweeps.try_send(()).ok();
         }
+        may_forbid?;
         let topology = topology?;
         if self.wired.as_ref() != Some(&topology) {
             self.wired = None;
@@ -202,21 +229,29 @@ impl Writer {
         Ok(())
     }
 
-    async fn wire(&self, topology: &Topology) -> Result<()> {
+    async fn wire(&mut self, topology: &Topology) -> Result<()> {
         sysctl::enable_forwarding(&topology.ranges)?;
         let links = tunnel::links(&self.netlink).await?;
+        let veths =
+            topology.pods.iter().filter_map(|(id, _)| Some((links.get(&id.link())?.header.index, id.link())));
+        let fault = self.failsafe.reconcile(veths.collect()).err().map(|error| format!("{error:#}"));
+        if mem::replace(&mut *self.shared.failsafe_fault.lock(), fault.clone()) != fault && fault.is_some() {
+            warn!(cause = fault, "the failsafe is off, so pods are unfiltered if the firewall is flushed");
+        }
         let device = tunnel::ensure(&self.netlink, &self.config, topology, &links).await?;
-        let shaped = self.shaping.reconcile(&self.netlink, &topology.limited, &device, &links).await;
-        if self.shared.shaping_fails.swap(shaped.is_err(), Ordering::Relaxed) != shaped.is_err() {
-            self.shared.shaping_changed.notify_one();
-            if let Err(error) = shaped {
+        let fault = self.shaping.reconcile(&self.netlink, &topology.limited, &device, &links).await;
+        if self.state.read().shaping_fault != fault {
+            if let Some(ShapingFault { cause, on_overlay }) = &fault {
                 warn!(
-                    error = format!("{error:#}"),
-                    "limits cannot be enforced on the lane, so limited pods stay off it"
+                    cause,
+                    on_overlay, "limits cannot be enforced on the lane, so limited pods stay off it"
                 );
             }
+            self.state.write().shaping_fault = fault;
+            self.shared.shaping_changed.notify_one();
         }
         routes::reconcile(&self.netlink, topology, device.index, &links).await?;
-        install::conflist(&self.config, &PodNetwork { ranges: topology.ranges.clone(), mtu: device.mtu })
+        let network = PodNetwork { ranges: topology.ranges.clone(), mtu: device.mtu };
+        self.conflist.reconcile(&self.config.cni, &network)
     }
 }

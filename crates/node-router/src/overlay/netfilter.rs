@@ -37,6 +37,9 @@ pub fn call(
             match payload {
                 NetlinkPayload::InnerMessage(message) => each(message),
                 NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
+                NetlinkPayload::Done(done) if done.code < 0 => {
+                    return Err(io::Error::from_raw_os_error(-done.code));
+                }
                 NetlinkPayload::Error(_) | NetlinkPayload::Done(_) => return Ok(()),
                 _ => {}
             }

@@ -24,8 +24,9 @@ use super::netfilter;
 use crate::audit::{Audit, Path};
 use crate::state::SharedState;
 
-/// conntrack's TCP states, from SYN_RECV to CLOSE_WAIT.
-const LIVE: std::ops::RangeInclusive<u8> = 2..=5;
+const RETRY: Duration = Duration::from_secs(5);
+/// conntrack's TCP states from SYN_RECV to CLOSE_WAIT, and CLOSE: the firewall may have reset one end already.
+const LIVE: [u8; 5] = [2, 3, 4, 5, 8];
 
 /// The source and destination of one direction's packets.
 #[derive(Clone, Copy)]
@@ -47,9 +48,15 @@ struct Forbidden {
 
 pub async fn sweep_on_request(state: SharedState, audit: Audit, mut requests: mpsc::Receiver<()>) {
     while requests.recv().await.is_some() {
-        let (state, audit, start) = (state.clone(), audit.clone(), Instant::now());
-        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || sweep(&state, &audit)).await {
-            warn!(%error, "could not list the overlay's connections: forbidden ones will time out instead");
+        let mut start = Instant::now();
+        let once = || {
+            let (state, audit) = (state.clone(), audit.clone());
+            tokio::task::spawn_blocking(move || sweep(&state, &audit))
+        };
+        while let Ok(Err(error)) = once().await {
+            warn!(%error, "the overlay's forbidden connections could not be cut, and will be tried again");
+            tokio::time::sleep(RETRY).await;
+            start = Instant::now();
         }
         // Under constant change, sweeps take at most a quarter of a core.
         tokio::time::sleep((3 * start.elapsed()).min(Duration::from_secs(5))).await;
@@ -63,6 +70,7 @@ fn sweep(state: &SharedState, audit: &Audit) -> io::Result<()> {
             flows.extend(Flow::live_tcp(&attributes));
         }
     })?;
+    let mut outcome = Ok(());
     for Forbidden { sandbox, sockets } in forbidden(state, &flows, &node_addresses()?).into_values() {
         let destroy = || -> io::Result<_> {
             let mut diag = SocketDiag::open()?;
@@ -80,18 +88,21 @@ fn sweep(state: &SharedState, audit: &Audit) -> io::Result<()> {
                 .into_values()
                 .for_each(|(attempt, count)| audit.revoked(Path::Overlay, sandbox.clone(), attempt, count)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            Err(error) => warn!(%error, sandbox = %sandbox.id(), "could not destroy forbidden sockets"),
+            // No retry gives the kernel CONFIG_INET_DIAG_DESTROY. The firewall has stopped the packets.
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+                warn!(%error, "cannot destroy sockets")
+            }
+            Err(error) => outcome = Err(error),
         }
     }
-    Ok(())
+    outcome
 }
 
+/// Locks the state for one verdict at a time, so that a long sweep holds up no update.
 fn forbidden(state: &SharedState, flows: &[Flow], node: &HashSet<IpAddr>) -> HashMap<SandboxId, Forbidden> {
-    let state = state.read();
-    let addressed = state
-        .sandboxes
-        .values()
-        .flat_map(|sandbox| sandbox.addresses.iter().map(move |own| (own.0, sandbox)));
+    let sandboxes = state.read().sandboxes.clone();
+    let addressed =
+        sandboxes.values().flat_map(|sandbox| sandbox.addresses.iter().map(move |own| (own.0, sandbox)));
     let sandboxes: HashMap<_, _> = addressed.collect();
     let mut forbidden = HashMap::new();
     for &Flow { client, server } in flows {
@@ -110,7 +121,7 @@ fn forbidden(state: &SharedState, flows: &[Flow], node: &HashSet<IpAddr>) -> Has
                 protocol: Some(Protocol::Tcp),
                 port: server.local.port(),
             };
-            if !state.judge(sandbox, attempt).allows() {
+            if !state.read().judge(sandbox, attempt).allows() {
                 let none = || Forbidden { sandbox: sandbox.clone(), sockets: Vec::new() };
                 forbidden.entry(sandbox.id()).or_insert_with(none).sockets.push((own, attempt));
             }

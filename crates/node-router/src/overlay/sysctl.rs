@@ -31,6 +31,12 @@ pub fn enable_ipv6(link: &str) -> Result<()> {
     set(&Path::new(IPV6).join(link).join("disable_ipv6"), "0")
 }
 
+/// Stops what the failsafe marks from reaching even the node's own UDP ports. IPv6 has the same setting,
+/// but applies it before the firewall can clear the mark.
+pub fn drop_unicast_in_broadcast(link: &str) -> Result<()> {
+    set(&Path::new("/proc/sys/net/ipv4/conf").join(link).join("drop_unicast_in_l2_multicast"), "1")
+}
+
 /// A node that forwards ignores router advertisements by default, and would lose its default route.
 fn keep_accepting_advertisements() -> Result<()> {
     for link in

@@ -1,4 +1,4 @@
-//! The few traffic-control requests that shaping needs. The netlink library has neither HTB nor eBPF filters.
+//! The few traffic-control requests that shaping and the failsafe need.
 
 use std::collections::HashMap;
 use std::io;
@@ -19,7 +19,9 @@ pub const HTB: u32 = 0x686c_0000;
 const ROOT: u32 = 0xffff_ffff;
 const CLSACT: Place = Place { link: 0, handle: 0xffff_0000, parent: 0xffff_fff1, info: 0 };
 /// Early, since another program's filter may end the chain; but 1 is what they all take by default.
-const FILTER_PRIORITY: u32 = 2;
+const SHAPER_PRIORITY: u32 = 2;
+/// Only on the links of pods. A packet that has been shaped meets no later filter.
+const FIRST_PRIORITY: u32 = 1;
 const FILTER_HANDLE: u32 = 0x686c;
 
 /// How much a class may send at once after a pause, and make up after a late timer.
@@ -34,6 +36,8 @@ const TCA_HTB_CEIL64: u16 = 7;
 const TCA_BPF_ACT: u16 = 1;
 const TCA_BPF_FD: u16 = 6;
 const TCA_BPF_NAME: u16 = 7;
+const TCA_BPF_FLAGS: u16 = 8;
+const TCA_BPF_FLAG_ACT_DIRECT: u32 = 1;
 const TCA_MIRRED_PARMS: u16 = 2;
 const TCA_EGRESS_REDIR: u32 = 1;
 const TC_ACT_STOLEN: u32 = 4;
@@ -119,21 +123,41 @@ impl Tc {
 
     /// Sends what `classifier` matches through the link `device`, after which it carries on from this hook.
     pub fn attach(&self, link: u32, hook: Hook, classifier: &OwnedFd, device: u32) -> io::Result<()> {
-        self.change(libc::RTM_NEWQDISC, NLM_F_CREATE, Place { link, ..CLSACT }, &named("clsact"))?;
         let redirect =
             attribute(TCA_MIRRED_PARMS, &words(&[0, 0, TC_ACT_STOLEN, 0, 0, TCA_EGRESS_REDIR, device]));
-        let options = [
-            attribute(TCA_BPF_ACT, &attribute(1, &described("mirred", &redirect))),
-            attribute(TCA_BPF_FD, &classifier.as_raw_fd().to_ne_bytes()),
-            attribute(TCA_BPF_NAME, b"hostlane\0"),
-        ];
-        let body = described("bpf", &options.concat());
-        self.change(libc::RTM_NEWTFILTER, NLM_F_CREATE | NLM_F_REPLACE, filter(link, hook), &body)
+        let action = attribute(TCA_BPF_ACT, &attribute(1, &described("mirred", &redirect)));
+        self.add_filter(filter(link, hook, SHAPER_PRIORITY), classifier, action)
     }
 
-    /// Removes hostlane's filter if it is there, and the qdisc if that held nothing else.
+    /// Has `program` pass or drop each packet, ahead of the shaper.
+    pub fn attach_first(&self, link: u32, hook: Hook, program: &OwnedFd) -> io::Result<()> {
+        let action = attribute(TCA_BPF_FLAGS, &words(&[TCA_BPF_FLAG_ACT_DIRECT]));
+        self.add_filter(filter(link, hook, FIRST_PRIORITY), program, action)
+    }
+
+    fn add_filter(&self, place: Place, program: &OwnedFd, action: Vec<u8>) -> io::Result<()> {
+        self.change(
+            libc::RTM_NEWQDISC,
+            NLM_F_CREATE,
+            Place { link: place.link, ..CLSACT },
+            &named("clsact"),
+        )?;
+        let options = [
+            action,
+            attribute(TCA_BPF_FD, &program.as_raw_fd().to_ne_bytes()),
+            attribute(TCA_BPF_NAME, b"hostlane\0"),
+        ];
+        self.change(
+            libc::RTM_NEWTFILTER,
+            NLM_F_CREATE | NLM_F_REPLACE,
+            place,
+            &described("bpf", &options.concat()),
+        )
+    }
+
+    /// Removes the shaper's filter if it is there, and the qdisc if that held nothing else.
     pub fn detach(&self, link: u32, hook: Hook) -> io::Result<()> {
-        if self.change(libc::RTM_DELTFILTER, 0, filter(link, hook), &named("bpf")).is_err() {
+        if self.change(libc::RTM_DELTFILTER, 0, filter(link, hook, SHAPER_PRIORITY), &named("bpf")).is_err() {
             return Ok(());
         }
         for hook in [Hook::Ingress, Hook::Egress] {
@@ -174,8 +198,8 @@ impl Tc {
     }
 }
 
-fn filter(link: u32, hook: Hook) -> Place {
-    let info = FILTER_PRIORITY << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
+fn filter(link: u32, hook: Hook, priority: u32) -> Place {
+    let info = priority << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
     Place { link, handle: FILTER_HANDLE, parent: hook as u32, info }
 }
 

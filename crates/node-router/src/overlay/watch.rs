@@ -1,13 +1,18 @@
 //! Notices when anything, this router included, changes the node's routes or rules.
 
+use std::collections::HashSet;
 use std::io;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use netlink_packet_core::NetlinkBuffer;
 use netlink_sys::Socket;
 use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
 use tokio::net::UnixDatagram;
 use tokio::time::{Instant, sleep_until};
+
+use super::firewall::TABLE;
+use super::netfilter::{DATAGRAM, messages};
 
 /// However busy the node's other programs are, they cause no more inspections than one per this time.
 const PAUSE: Duration = Duration::from_millis(250);
@@ -19,9 +24,15 @@ pub struct Disturbances {
 
 pub struct Subscription {
     socket: UnixDatagram,
-    /// Whether a datagram matters, by the type of its first message.
-    matters: fn(u16) -> bool,
     quiet_until: Instant,
+}
+
+#[derive(Default)]
+pub struct Changes {
+    /// The processes that changed hostlane's nftables table.
+    pub table_writers: HashSet<u32>,
+    /// There is no telling what was missed.
+    pub overflowed: bool,
 }
 
 impl Disturbances {
@@ -35,36 +46,52 @@ impl Disturbances {
             libc::RTNLGRP_IPV6_ROUTE,
         ];
         Ok(Self {
-            // Ordinary ARP and NDP announce neighbours all the time.
-            routes: Subscription::new(NETLINK_ROUTE, &route_groups, |kind| kind != libc::RTM_NEWNEIGH)?,
-            rules: Subscription::new(NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32], |_| true)?,
+            routes: Subscription::new(NETLINK_ROUTE, &route_groups)?,
+            rules: Subscription::new(NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32])?,
         })
     }
 }
 
 impl Subscription {
-    fn new(protocol: isize, groups: &[u32], matters: fn(u16) -> bool) -> io::Result<Self> {
+    fn new(protocol: isize, groups: &[u32]) -> io::Result<Self> {
         let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;
         groups.iter().try_for_each(|group| socket.add_membership(*group))?;
-        Ok(Self { socket: asynchronous(&socket)?, matters, quiet_until: Instant::now() })
+        Ok(Self { socket: asynchronous(&socket)?, quiet_until: Instant::now() })
     }
 
-    /// Waits for a change. Cancelling it loses none.
-    pub async fn next(&mut self) {
+    /// Waits for a change, and takes all that have been announced. Cancelling it loses none.
+    pub async fn next(&mut self) -> Changes {
         sleep_until(self.quiet_until).await;
-        let (mut changed, mut header) = (false, [0; 16]);
+        let (mut changed, mut changes, mut datagram) =
+            (false, Changes::default(), Vec::with_capacity(DATAGRAM));
         loop {
-            match self.socket.try_recv(&mut header) {
-                Ok(_) => changed |= (self.matters)(u16::from_ne_bytes([header[4], header[5]])),
-                // After an overflow there is no telling what was missed.
-                Err(error) if error.kind() != io::ErrorKind::WouldBlock => changed = true,
+            datagram.clear();
+            match self.socket.try_recv_buf(&mut datagram) {
+                Ok(_) => {
+                    for message in messages(&datagram).map(NetlinkBuffer::new) {
+                        // Ordinary ARP and NDP announce neighbours all the time.
+                        changed |= message.message_type() != libc::RTM_NEWNEIGH;
+                        changes.table_writers.extend(is_about_table(&message).then(|| message.port_number()));
+                    }
+                }
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
+                    (changed, changes.overflowed) = (true, true);
+                }
                 Err(_) if changed || self.socket.readable().await.is_err() => break,
                 Err(_) => {}
             }
         }
         self.quiet_until = Instant::now() + PAUSE;
+        changes
     }
+}
+
+/// Whatever nftables announces begins with its family, and then its table as the first attribute.
+fn is_about_table(message: &NetlinkBuffer<&[u8]>) -> bool {
+    let payload = message.payload();
+    let name = payload.get(8..).and_then(|name| name.strip_prefix(TABLE.as_bytes()));
+    payload.first() == Some(&(libc::NFPROTO_INET as u8)) && name.is_some_and(|rest| rest.starts_with(&[0]))
 }
 
 /// tokio has no netlink socket, but receiving on one is the same as on any datagram socket.

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use hostlane_api::controller::controller_client::ControllerClient;
@@ -20,6 +20,7 @@ use hostlane_model::address::PodIp;
 use hostlane_model::paths::Paths;
 use hostlane_model::sandbox::PodRef;
 use hostlane_model::view::Update;
+use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use tokio::sync::{mpsc, watch};
 use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
@@ -47,6 +48,8 @@ struct Shared {
     client: watch::Sender<Option<Client>>,
     /// `None` until the router knows its sandboxes: an empty report would disown them all.
     sandboxes: watch::Sender<Option<Sandboxes>>,
+    /// How old the view was when the controller last said so, and when that was.
+    age: Mutex<Option<(Duration, Instant)>>,
     attempts: AtomicUsize,
     events: events::Outbox,
     names: names::Cache,
@@ -63,6 +66,7 @@ impl Uplink {
             credentials: watch::Sender::default(),
             client: watch::Sender::default(),
             sandboxes: watch::Sender::default(),
+            age: Mutex::default(),
             attempts: AtomicUsize::new(0),
             events,
             names: names::Cache::default(),
@@ -103,6 +107,11 @@ impl Uplink {
 
     pub fn connected(&self) -> bool {
         self.0.client.borrow().is_some()
+    }
+
+    /// The view holds every change that is older than this.
+    pub fn view_age(&self) -> Option<Duration> {
+        self.0.age.lock().map(|(age, told)| age + told.elapsed())
     }
 
     /// Seconds from the controller's learning of a change to its arrival here.

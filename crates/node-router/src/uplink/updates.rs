@@ -11,11 +11,14 @@ use hostlane_model::reason::Reason;
 use hostlane_model::service::ServicePort;
 use hostlane_model::view::{Change, Update};
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 
 use super::{Retry, Shared, replace_if_changed};
 
 /// Long enough to move to another replica.
 const SERVICES_TRUSTED_FOR: Duration = Duration::from_secs(2);
+/// A replica speaks every few seconds. One that is stuck may still answer HTTP/2 pings.
+const SILENCE: Duration = Duration::from_secs(30);
 
 pub(super) async fn follow(shared: Arc<Shared>, updates: mpsc::Sender<Update>) {
     let (mut retry, mut services, mut lost_at) = (Retry::default(), Services::default(), Instant::now());
@@ -41,19 +44,21 @@ async fn stream(
 ) -> anyhow::Result<()> {
     let address = shared.next_address();
     let mut client = shared.connect_as_node(address).await?;
-    let mut chunks = client.watch(Subscription {}).await?.into_inner();
+    let mut chunks = timeout(SILENCE, client.watch(Subscription {})).await??.into_inner();
     let mut assembler = Assembler::default();
     loop {
-        let chunk = chunks.message().await?.context("the controller ended the stream")?;
+        let chunk = timeout(SILENCE, chunks.message()).await.context("the controller fell silent")?;
+        let chunk = chunk?.context("the controller ended the stream")?;
         let Some((update, end)) = assembler.push(chunk)? else { continue };
         if update.snapshot {
             tracing::info!(%address, generation = update.generation, "synchronised with the controller");
             shared.client.send_replace(Some(client.clone()));
-        } else {
-            ensure!(shared.client.borrow().is_some(), "the stream did not begin with a snapshot");
+        } else if !update.changes.is_empty() {
             let observed = SystemTime::UNIX_EPOCH + Duration::from_micros(end.observed_at);
             shared.lag.observe(observed.elapsed().unwrap_or_default().as_secs_f64());
         }
+        ensure!(shared.client.borrow().is_some(), "the stream did not begin with a snapshot");
+        *shared.age.lock() = Some((Duration::from_millis(end.age_millis), Instant::now()));
         replace_if_changed(&shared.replicas, end.replica_addresses()?);
         services.note(&update);
         let news = update.snapshot || !update.changes.is_empty();

@@ -63,6 +63,9 @@ fn add_chains(ruleset: &mut Ruleset, config: &Config) {
         ("$tunnel", format!("\"{TUNNEL}\"")),
         ("$vxlan_port", config.vxlan_port.to_string()),
         ("$peer_port", config.peer_port.to_string()),
+        ("$replica_port", config.replica_port.to_string()),
+        ("$unicast", super::UNICAST.into()),
+        ("$judged", super::JUDGED.into()),
         ("$lane_ports", span(&config.lane_ports)),
         (
             "$masquerade_ports",

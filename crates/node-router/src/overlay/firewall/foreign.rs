@@ -61,7 +61,7 @@ impl ForwardChain {
             "nft cannot spell the name of the forward chain {:?}",
             self.path
         );
-        nft(script).await.with_context(|| format!("changing the chain {}", self.path))
+        nft(script).await.map(drop).with_context(|| format!("changing the chain {}", self.path))
     }
 }
 

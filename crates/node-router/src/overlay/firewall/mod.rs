@@ -6,12 +6,14 @@ mod marks;
 mod policy;
 mod ruleset;
 
+use std::collections::HashSet;
 use std::hash::RandomState;
-use std::io;
 use std::process::Stdio;
 use std::time::Duration;
+use std::{io, mem};
 
 use anyhow::{Context, Result, ensure};
+use hostlane_model::sandbox::LINK_PREFIX;
 use netlink_packet_netfilter::nftables::{
     NfTablesMessage, RuleAttribute, RuleMessage, SetElementList, SetElementMessage,
 };
@@ -21,12 +23,17 @@ use tokio::process::Command;
 use tracing::{debug, warn};
 
 pub use self::foreign::open_forward_chains;
-use self::ruleset::{DROP_TABLE, Ruleset};
+pub use self::ruleset::TABLE;
+use self::ruleset::{Ruleset, STANDBY_TABLE, drop_table};
 use super::netfilter;
+use super::watch::Changes;
 use crate::config::Config;
 use crate::state::State;
 
 const NFT_TIME: Duration = Duration::from_secs(60);
+/// What lets a packet from a pod, and one to a pod, past the failsafe. See `failsafe.bpf.c`.
+const UNICAST: &str = "meta pkttype set host";
+const JUDGED: &str = "meta priority set 686c:1";
 
 #[derive(Default)]
 pub struct Firewall {
@@ -34,6 +41,10 @@ pub struct Firewall {
     applied: Option<Ruleset>,
     /// Names chains after their content. Its key is secret, so no policy can be made to collide with another.
     hasher: RandomState,
+    /// The runs of nft whose changes have yet to be announced.
+    own_writers: HashSet<u32>,
+    /// Whether a change may have gone unannounced.
+    in_doubt: bool,
 }
 
 impl Firewall {
@@ -45,25 +56,45 @@ impl Firewall {
         ruleset
     }
 
-    /// Moves to `next` in one transaction, and says whether that may have forbidden a live connection.
-    /// With `inspect`, it first checks that nobody else has added or removed rules, or a pod's verdict.
-    pub async fn apply(&mut self, next: Ruleset, inspect: bool) -> Result<bool> {
-        let mut applied = self.applied.take();
-        if inspect
-            && let Some(expected) = &applied
-            && !is_intact(expected).await?
-        {
-            warn!("something else changed hostlane's nftables rules; restoring them");
-            applied = None;
+    /// Has the next [`Self::apply`] restore the table, if anything else has changed it.
+    pub fn note(&mut self, changes: Changes) {
+        if !changes.table_writers.is_subset(&mem::take(&mut self.own_writers)) {
+            self.forget();
         }
-        if let Some(present) = &applied
-            && let Err(error) = nft(&next.script_from(present)).await
+        self.in_doubt |= changes.overflowed;
+    }
+
+    /// Has the next [`Self::apply`] count the table's rules first.
+    pub fn doubt(&mut self) {
+        self.in_doubt = true;
+    }
+
+    fn forget(&mut self) {
+        if self.applied.take().is_some() {
+            warn!("something else changed hostlane's nftables rules; restoring them");
+        }
+    }
+
+    /// Moves to `next` in one transaction, and says whether that may have forbidden a live connection.
+    pub async fn apply(&mut self, next: Ruleset) -> Result<bool> {
+        if mem::take(&mut self.in_doubt)
+            && let Some(expected) = &self.applied
+            && !is_intact(expected).await.unwrap_or(false)
         {
-            warn!(error = format!("{error:#}"), "could not update the firewall; replacing it");
-            applied = None;
+            self.forget();
+        }
+        let mut applied = self.applied.take();
+        if let Some(present) = &applied {
+            match nft(&next.script_from(present)).await {
+                Ok(writer) => self.own_writers.extend(writer),
+                Err(error) => {
+                    warn!(error = format!("{error:#}"), "could not update the firewall; replacing it");
+                    applied = None;
+                }
+            }
         }
         if applied.is_none() {
-            nft(&next.script()).await.context("writing the firewall")?;
+            self.own_writers.extend(nft(&next.script()).await.context("writing the firewall")?);
         }
         let may_forbid =
             next.isolates() && applied.is_none_or(|previous| next.may_forbid_more_than(&previous));
@@ -72,9 +103,26 @@ impl Firewall {
     }
 }
 
+/// For a router that is stopping. The next may be rolled back to a version whose table does not answer
+/// the failsafe, which would cut every pod off. A router that knows this table replaces it with its own.
+pub async fn hand_over() -> Result<()> {
+    let script = format!(
+        "{}table inet {STANDBY_TABLE} {{
+            chain sources {{ type filter hook prerouting priority raw; iifname \"{LINK_PREFIX}*\" {UNICAST}; }}
+            chain leave {{ type filter hook postrouting priority 0; oifname \"{LINK_PREFIX}*\" {JUDGED}; }}
+        }}",
+        drop_table(STANDBY_TABLE),
+    );
+    // With the main table gone, pods must stay cut off.
+    if count_rules()? > 0 {
+        nft(&script).await?;
+    }
+    Ok(())
+}
+
 pub async fn remove() -> Result<()> {
-    let table = nft(DROP_TABLE).await;
-    table.and(foreign::close_forward_chains().await)
+    let tables = nft(&[TABLE, STANDBY_TABLE].map(drop_table).concat()).await;
+    tables.and(foreign::close_forward_chains().await)
 }
 
 /// Of the sets, only the verdicts are counted: a pod that is missing there could send what it likes.
@@ -110,10 +158,10 @@ fn count_elements(set: String) -> io::Result<usize> {
     Ok(count)
 }
 
-/// Runs a script as one transaction.
-async fn nft(script: &str) -> Result<()> {
+/// Runs a script as one transaction. Returns the process that did, unless there was nothing to do.
+async fn nft(script: &str) -> Result<Option<u32>> {
     if script.is_empty() {
-        return Ok(());
+        return Ok(None);
     }
     debug!(script, "running nft");
     let mut command = Command::new("nft");
@@ -124,6 +172,7 @@ async fn nft(script: &str) -> Result<()> {
         .stderr(Stdio::piped())
         .kill_on_drop(true);
     let mut child = command.spawn().context("starting nft")?;
+    let process = child.id();
     let mut input = child.stdin.take().context("nft has no input")?;
     let feed = async move { input.write_all(script.as_bytes()).await };
     let run = tokio::time::timeout(NFT_TIME, async { tokio::join!(feed, child.wait_with_output()) });
@@ -131,5 +180,5 @@ async fn nft(script: &str) -> Result<()> {
     let output = output?;
     let complaint: String = String::from_utf8_lossy(&output.stderr).chars().take(500).collect();
     ensure!(output.status.success(), "nft failed ({}): {}", output.status, complaint.trim());
-    Ok(fed?)
+    Ok(fed.map(|()| process)?)
 }

@@ -14,8 +14,13 @@ use ipnet::IpNet;
 use crate::audit::direction_label;
 
 pub const TABLE: &str = "hostlane";
+/// Between one router and the next: see [`super::hand_over`].
+pub const STANDBY_TABLE: &str = "hostlane-standby";
+
 /// Adding it first makes the deletion succeed when there is none.
-pub const DROP_TABLE: &str = "add table inet hostlane\ndelete table inet hostlane\n";
+pub fn drop_table(name: &str) -> String {
+    format!("add table inet {name}\ndelete table inet {name}\n")
+}
 
 #[derive(Debug, Default)]
 pub struct Ruleset {
@@ -41,6 +46,7 @@ pub enum Kind {
     Addresses(Family),
     Ranges(Family),
     Endpoints(Family),
+    Ports,
     Sources(Family),
     Steering(Family),
     Verdicts,
@@ -51,6 +57,7 @@ pub enum Element {
     Address(IpAddr),
     Range(IpNet),
     Endpoint(SocketAddr),
+    Port(u16),
     Source(SandboxId, IpAddr),
     Steer { service: SocketAddr, ttl: u8, backend: SocketAddr },
     Open(SandboxId),
@@ -112,7 +119,8 @@ impl Ruleset {
 
     /// Replaces whatever the kernel holds.
     pub fn script(&self) -> String {
-        format!("{DROP_TABLE}add table inet {TABLE}\n{}", self.script_from(&Self::default()))
+        let (old, new) = (drop_table(TABLE), self.script_from(&Self::default()));
+        format!("{old}add table inet {TABLE}\n{new}{}", drop_table(STANDBY_TABLE))
     }
 
     /// Changes only what differs; empty if nothing does. Whatever is referred to is added first and removed last.
@@ -209,6 +217,7 @@ impl fmt::Display for Kind {
             Self::Addresses(family) => write!(formatter, "type {};", address(family)),
             Self::Ranges(family) => write!(formatter, "type {}; flags interval;", address(family)),
             Self::Endpoints(family) => write!(formatter, "type {} . inet_service;", address(family)),
+            Self::Ports => formatter.write_str("type inet_service;"),
             Self::Sources(family) => write!(formatter, "type ifname . {};", address(family)),
             Self::Steering(family) => {
                 let Spelling { header: ip, ttl, .. } = Spelling::of(family);
@@ -225,6 +234,7 @@ impl Element {
             Self::Address(address) => address.to_string(),
             Self::Range(range) => range.to_string(),
             Self::Endpoint(endpoint) => format!("{} . {}", endpoint.ip(), endpoint.port()),
+            Self::Port(port) => port.to_string(),
             Self::Source(sandbox, address) => format!("\"{}\" . {address}", sandbox.link()),
             Self::Steer { service, ttl, .. } => format!("{} . {ttl}", Self::Endpoint(*service).key()),
             Self::Open(sandbox) | Self::Isolated(sandbox, _) => format!("\"{}\"", sandbox.link()),

@@ -4,27 +4,27 @@
 //! links that carry the lane, send its packets through that class, so the two paths share one limit.
 //! None of this exists on a node whose pods have no limits.
 
-mod tc;
 mod usage;
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow};
 use futures::TryStreamExt;
 use hostlane_kernel::host::Site;
 use hostlane_kernel::shaper::{Classifier, Limit, Shaper};
 use hostlane_model::limits::Limits;
 use hostlane_model::policy::Direction;
-use hostlane_model::sandbox::{Sandbox, SandboxId};
+use hostlane_model::sandbox::{LINK_PREFIX, Sandbox, SandboxId};
 use parking_lot::Mutex;
 use rtnetlink::packet_route::link::{LinkFlags, LinkLayerType};
 use rtnetlink::{Handle, LinkIfb, LinkUnspec};
 
-use self::tc::{HTB, Hook, Tc};
 pub use self::usage::Meter;
+use super::tc::{HTB, Hook, Tc};
 use super::tunnel::{Device, Links};
+use crate::state::ShapingFault;
 
 const DEVICE: &str = "hostlane.ifb";
 const LOOPBACK: u32 = 1;
@@ -71,17 +71,32 @@ impl Shaping {
         Self { lane_ports, shaper: Arc::default(), meter }
     }
 
-    /// Applies all that it can. After an error, limits may not hold on the lane.
+    /// Applies all that it can, and says which limits may not hold.
     pub async fn reconcile(
         &self,
         netlink: &Handle,
         limited: &Limited,
         tunnel: &Device,
         links: &Links,
-    ) -> Result<()> {
+    ) -> Option<ShapingFault> {
+        let (error, on_overlay) = match self.shape(netlink, limited, tunnel, links).await {
+            Ok(on_lane) => (on_lane.err()?, false),
+            Err(error) => (error, limited.iter().any(|(_, limits)| limits.has_total_bandwidth())),
+        };
+        Some(ShapingFault { cause: format!("{error:#}"), on_overlay })
+    }
+
+    /// The inner error concerns only the lane.
+    async fn shape(
+        &self,
+        netlink: &Handle,
+        limited: &Limited,
+        tunnel: &Device,
+        links: &Links,
+    ) -> Result<Result<()>> {
         // The device is made first and removed last, so without it there is nothing to undo.
         if limited.is_empty() && !links.contains_key(DEVICE) {
-            return Ok(());
+            return Ok(Ok(()));
         }
         let device = ensure_device(netlink, links).await.with_context(|| format!("creating {DEVICE}"))?;
         let is_ethernet = |index: &u32| {
@@ -96,16 +111,15 @@ impl Shaping {
         let applied = tokio::task::spawn_blocking(move || shaping.apply(plan, device, &names)).await?;
         if limited.is_empty() {
             *self.shaper.lock() = None;
-            return applied.and(remove_device(netlink, device, links).await);
+            return remove_device(netlink, device, links).await.and(applied);
         }
-        applied?;
         let supported = tunnel.uplinks.iter().all(|index| *index == LOOPBACK || is_ethernet(index));
-        ensure!(supported, "the link to the other nodes is not Ethernet");
-        Ok(())
+        Ok(applied?
+            .and(supported.then_some(()).ok_or(anyhow!("the link to the other nodes is not Ethernet"))))
     }
 
     /// Nothing refers to a class before it exists, or after it is gone.
-    fn apply(&self, plan: Plan, device: u32, names: &HashMap<u32, String>) -> Result<()> {
+    fn apply(&self, plan: Plan, device: u32, names: &HashMap<u32, String>) -> Result<Result<()>> {
         let mut shaper = self.shaper.lock();
         let shaper = match &mut *shaper {
             Some(shaper) => shaper,
@@ -122,7 +136,8 @@ impl Shaping {
             let queue = (rate / QUEUES_PER_SECOND).clamp(*QUEUE_BYTES.start(), *QUEUE_BYTES.end());
             tc.set_class(device, class.id, rate, queue as u32).context("setting an HTB class")?;
         }
-        let mut outcome = shaper.set(&plan.pods, &plan.links).context("instructing the shaper");
+        let mut on_overlay = shaper.set(&plan.pods, &plan.links).context("instructing the shaper");
+        let mut on_lane = shaper.pace(&plan.pods).context("pacing lane connections");
         for (&link, name) in names {
             for hook in [Hook::Ingress, Hook::Egress] {
                 let changed = match plan.filters.get(&(link, hook)) {
@@ -130,19 +145,24 @@ impl Shaping {
                     None => tc.detach(link, hook),
                 };
                 // A pod may be deleted at any moment.
-                if !changed.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::ENODEV)) {
-                    outcome = outcome
-                        .and(changed.with_context(|| format!("changing the {hook:?} filter of {name}")));
+                if let Err(error) = changed
+                    && error.raw_os_error() != Some(libc::ENODEV)
+                {
+                    let outcome = if name.starts_with(LINK_PREFIX) { &mut on_overlay } else { &mut on_lane };
+                    *outcome = Err(error).with_context(|| format!("changing the {hook:?} filter of {name}"));
                 }
             }
         }
         for id in tc.classes(device)?.into_keys() {
-            if id != DISCARD_CLASS && !plan.classes.iter().any(|class| class.id == id) {
-                outcome = outcome.and(tc.remove_class(device, id).context("removing an HTB class"));
+            if id != DISCARD_CLASS
+                && !plan.classes.iter().any(|class| class.id == id)
+                && let Err(error) = tc.remove_class(device, id)
+            {
+                tracing::warn!(%error, "could not remove an HTB class that no pod uses");
             }
         }
         self.meter.follow(device, plan.classes);
-        outcome
+        on_overlay.map(|()| on_lane)
     }
 }
 

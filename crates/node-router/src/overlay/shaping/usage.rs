@@ -10,8 +10,8 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 
 use super::Class;
-use super::tc::{Counters, Tc};
 use crate::audit::direction_label;
+use crate::overlay::tc::{Counters, Tc};
 
 type Reading = fn(&Counters) -> u64;
 

@@ -6,7 +6,7 @@ CHART := deploy/helm/hostlane
 LAB := tests/e2e/lab
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 export HOSTLANE_PROFILE ?= release
-test test-unit test-e2e test-families test-kernel: HOSTLANE_PROFILE := quick
+test test-unit test-e2e test-families test-upgrade test-kernel: HOSTLANE_PROFILE := quick
 # One selection of packages everywhere, so that dependencies are compiled once for each profile.
 WORKSPACE = --locked --profile $(HOSTLANE_PROFILE) --workspace
 # Runs a command with the tools that scripts/setup installed.
@@ -20,7 +20,7 @@ suite = $(CARGO) test $(WORKSPACE) --test $(1) --no-run && \
 	MAKEFLAGS= LAB_NAME=$${LAB_NAME:-$(1)} $(LAB)/with cargo test $(WORKSPACE) --offline --test $(1) -- $(2) $(ARGS)
 
 .PHONY: help build packages lab-tools lab-runtime lab-ready lab-up lab-reload lab-down \
-	demo bench test test-unit test-e2e test-families test-apps test-endurance test-kernel \
+	demo bench test test-unit test-e2e test-families test-upgrade test-apps test-endurance test-kernel \
 	fuzz e2e-kind lint manifests image chart
 
 help: ## List the targets
@@ -52,6 +52,9 @@ test-families: lab-ready ## Run the address-family tests on IPv6 and dual-stack 
 	export LAB_FAMILY=ipv6; $(call suite,e2e,families::)
 	export LAB_FAMILY=dual; $(call suite,e2e,families::)
 	export LAB_FAMILY=dual LAB_NODE_FAMILY=ipv4; $(call suite,e2e,families::)
+
+test-upgrade: lab-ready ## Upgrade the released version to the working tree, under live traffic
+	MAKEFLAGS= LAB_CNI=none tests/e2e/upgrade-images sh -c '$(call suite,upgrade,--nocapture)'
 
 test-apps: lab-ready ## Run real applications and CPython's socket tests
 	@$(LAB)/images/build apps >/dev/null
@@ -102,9 +105,9 @@ lint: ## Check formatting, lints, the chart and the rendered manifests
 	@scripts/setup build helm lint
 	@MAKEFLAGS= scripts/lint
 
-manifests: ## Render the chart into manifests/
+manifests: ## Render the chart as plain manifests
 	@scripts/setup helm
-	@scripts/render-manifests manifests
+	@scripts/render-manifests .
 
 image: ## Build the container image with Docker, named IMAGE
 	$(DOCKER) build --tag $(IMAGE) .

@@ -99,18 +99,16 @@ metadata:
     app.kubernetes.io/instance: hostlane
     app.kubernetes.io/version: "0.1.0"
 rules:
-  # RBAC cannot limit `create` by name.
+  # It creates by server-side apply, the one way in which RBAC can limit that by name.
   - apiGroups: [""]
     resources: [configmaps, secrets]
-    verbs: [create]
+    resourceNames: [hostlane-ca]
+    verbs: [get, create, patch]
+  # The Secret is immutable, so a damaged one must be replaced.
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [hostlane-ca]
-    verbs: [get]
-  - apiGroups: [""]
-    resources: [configmaps]
-    resourceNames: [hostlane-ca]
-    verbs: [get, update]
+    verbs: [delete]
   # The account owns both, so that they go when it does.
   - apiGroups: [""]
     resources: [serviceaccounts]
@@ -198,6 +196,7 @@ spec:
           args:
             - run
             - --peer-port=9641
+            - --replica-port=9640
             - --http-address=[::]:9642
             - --vxlan-port=4789
             - --masquerade=true
@@ -222,15 +221,15 @@ spec:
             - {name: peer, containerPort: 9641}
             - {name: http, containerPort: 9642}
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {host: 127.0.0.1, path: /healthz, port: http}
             periodSeconds: 1
             failureThreshold: 120
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {host: 127.0.0.1, path: /readyz, port: http}
             periodSeconds: 2
             timeoutSeconds: 2
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {host: 127.0.0.1, path: /healthz, port: http}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
@@ -351,15 +350,15 @@ spec:
             - {name: grpc, containerPort: 9640}
             - {name: http, containerPort: 9643}
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {host: 127.0.0.1, path: /healthz, port: http}
             periodSeconds: 1
             failureThreshold: 120
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {host: 127.0.0.1, path: /readyz, port: http}
             periodSeconds: 2
             timeoutSeconds: 2
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {host: 127.0.0.1, path: /healthz, port: http}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
@@ -376,3 +375,144 @@ spec:
             capabilities:
               drop: [ALL]
             seccompProfile: {type: RuntimeDefault}
+---
+# A mistyped limit would be no limit, so the API server refuses it. A value that does not change is not judged.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: hostlane-limits
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: limits
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE, UPDATE]
+        resources: [pods, pods/status, pods/binding, bindings, namespaces, namespaces/status, namespaces/finalize]
+  variables:
+    - name: new
+      expression: object.metadata.?annotations.orValue({})
+    - name: old
+      expression: "oldObject == null ? {} : oldObject.metadata.?annotations.orValue({})"
+  validations:
+    - expression: >-
+        !('hostlane.io/connection-bandwidth' in variables.new)
+        || variables.new[?'hostlane.io/connection-bandwidth'] == variables.old[?'hostlane.io/connection-bandwidth']
+        || [variables.new['hostlane.io/connection-bandwidth'].trim()].all(value, value.matches(r'^\+?[0-9.]{1,20}([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$') && isQuantity(value) && quantity(value).compareTo(quantity('1k')) >= 0 && quantity(value).compareTo(quantity('1P')) <= 0)
+      message: "hostlane.io/connection-bandwidth must be bits per second as a quantity from 1k to 1P, such as 100M"
+    - expression: >-
+        !('hostlane.io/dscp' in variables.new)
+        || variables.new[?'hostlane.io/dscp'] == variables.old[?'hostlane.io/dscp']
+        || [variables.new['hostlane.io/dscp'].trim()].all(value, value.upperAscii().matches(r'^(EF|LE|CS[0-7]|AF[1-4][1-3]|\+?0*([1-5]?[0-9]|6[0-3]))$'))
+      message: "hostlane.io/dscp must be a number from 0 to 63, or a class such as EF, AF21, CS1 or LE"
+    - expression: >-
+        !('hostlane.io/max-connections' in variables.new)
+        || variables.new[?'hostlane.io/max-connections'] == variables.old[?'hostlane.io/max-connections']
+        || [variables.new['hostlane.io/max-connections'].trim()].all(value, value.matches(r'^\+?0*([0-9]{1,6}|1000000)$'))
+      message: "hostlane.io/max-connections must be a whole number from 0 to 1000000"
+    - expression: >-
+        !('kubernetes.io/egress-bandwidth' in variables.new)
+        || variables.new[?'kubernetes.io/egress-bandwidth'] == variables.old[?'kubernetes.io/egress-bandwidth']
+        || [variables.new['kubernetes.io/egress-bandwidth'].trim()].all(value, value.matches(r'^\+?[0-9.]{1,20}([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$') && isQuantity(value) && quantity(value).compareTo(quantity('1k')) >= 0 && quantity(value).compareTo(quantity('1P')) <= 0)
+      message: "kubernetes.io/egress-bandwidth must be bits per second as a quantity from 1k to 1P, such as 100M"
+    - expression: >-
+        !('kubernetes.io/ingress-bandwidth' in variables.new)
+        || variables.new[?'kubernetes.io/ingress-bandwidth'] == variables.old[?'kubernetes.io/ingress-bandwidth']
+        || [variables.new['kubernetes.io/ingress-bandwidth'].trim()].all(value, value.matches(r'^\+?[0-9.]{1,20}([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$') && isQuantity(value) && quantity(value).compareTo(quantity('1k')) >= 0 && quantity(value).compareTo(quantity('1P')) <= 0)
+      message: "kubernetes.io/ingress-bandwidth must be bits per second as a quantity from 1k to 1P, such as 100M"
+---
+# Kubernetes fills a Secret of another type with any account's token, which the controller could then read.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: hostlane-authority
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: authority
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [secrets], resourceNames: [hostlane-ca]}
+  validations:
+    - expression: >-
+        request.userInfo.username != 'system:serviceaccount:kube-system:hostlane-controller'
+        || object.type == 'Opaque'
+      message: the Secret hostlane-ca must be of type Opaque
+---
+# The uninstall hook could neither run nor say why without its image, so it is refused before it exists.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: hostlane-image
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: image
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Ignore
+  paramKind: {apiVersion: v1, kind: Pod}
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [apps], apiVersions: [v1], operations: [CREATE], resources: [daemonsets], resourceNames: [hostlane-uninstall]}
+  validations:
+    - expression: >-
+        params.spec.containers[0].image != object.spec.template.spec.containers[0].image
+        || !params.status.?containerStatuses.orValue([]).exists(it, it.state.?waiting.reason.orValue('').contains('Image'))
+      messageExpression: >-
+        'nothing was changed, and all of hostlane is still installed: ' + params.spec.nodeName
+        + ' cannot get the image ' + params.spec.containers[0].image + ', which cleans the nodes. '
+        + 'Go back to an image that works with "helm rollback", and uninstall again. Or uninstall with --no-hooks, '
+        + 'which leaves every node its links, rules and files, and remove those by applying deploy/uninstall.yaml'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: hostlane-limits
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: limits
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: hostlane-limits
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: hostlane-authority
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: authority
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: hostlane-authority
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: hostlane-image
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: image
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: hostlane-image
+  validationActions: [Deny]
+  paramRef:
+    namespace: kube-system
+    selector:
+      matchLabels:
+        app.kubernetes.io/name: hostlane
+        app.kubernetes.io/component: router
+    parameterNotFoundAction: Allow

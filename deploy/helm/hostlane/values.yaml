@@ -83,6 +83,11 @@ controller:
     - {key: CriticalAddonsOnly, operator: Exists}
   podAnnotations: {}
 
+metrics:
+  # A Secret in the release's namespace. Scrapers that send its `token` also get the series that name pods.
+  # If this is empty, a ServiceMonitor gets a Secret of its own.
+  tokenSecret: ""
+
 # Needs the Prometheus Operator.
 serviceMonitor:
   enabled: false

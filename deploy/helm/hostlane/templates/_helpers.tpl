@@ -38,10 +38,12 @@ subjects:
     namespace: {{ (index . 0).Release.Namespace }}
 {{- end }}
 
-{{/* What all pods share. Takes (list $ COMPONENT ITS-VALUES). */}}
+{{/* What all pods share. Takes (list $ COMPONENT ITS-VALUES), with no component for no account. */}}
 {{- define "hostlane.pod" -}}
 {{- $values := index . 2 -}}
-serviceAccountName: hostlane-{{ index . 1 }}
+{{- with index . 1 }}
+serviceAccountName: hostlane-{{ . }}
+{{- end }}
 {{- with (index . 0).Values.image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}
@@ -61,9 +63,13 @@ tolerations:
 {{- end }}
 {{- end }}
 
+{{- define "hostlane.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
 {{/* What all containers share. It ends in `env`, which the caller may extend. */}}
 {{- define "hostlane.container" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+image: {{ include "hostlane.image" . | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 env:
@@ -86,20 +92,26 @@ securityContext:
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
+{{/* Over loopback, which no pod can reach and so none can crowd. */}}
 {{- define "hostlane.probes" -}}
 startupProbe:
-  httpGet: {path: /healthz, port: http}
+  httpGet: {host: 127.0.0.1, path: /healthz, port: http}
   periodSeconds: 1
   failureThreshold: 120
 readinessProbe:
-  httpGet: {path: /readyz, port: http}
+  httpGet: {host: 127.0.0.1, path: /readyz, port: http}
   periodSeconds: 2
   timeoutSeconds: 2
 livenessProbe:
-  httpGet: {path: /healthz, port: http}
+  httpGet: {host: 127.0.0.1, path: /healthz, port: http}
   periodSeconds: 10
   timeoutSeconds: 5
   failureThreshold: 6
+{{- end }}
+
+{{/* The name of the Secret that unlocks the per-pod metrics, if there is one. */}}
+{{- define "hostlane.tokenSecret" -}}
+{{- (.Values.metrics).tokenSecret | default (ternary "hostlane-metrics" "" .Values.serviceMonitor.enabled) -}}
 {{- end }}
 
 {{/* The rules between values, which the schema cannot state. */}}

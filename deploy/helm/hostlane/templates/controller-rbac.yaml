@@ -37,18 +37,16 @@ kind: Role
 metadata:
   {{- include "hostlane.metadata" (list . "controller") | nindent 2 }}
 rules:
-  # RBAC cannot limit `create` by name.
+  # It creates by server-side apply, the one way in which RBAC can limit that by name.
   - apiGroups: [""]
     resources: [configmaps, secrets]
-    verbs: [create]
+    resourceNames: [hostlane-ca]
+    verbs: [get, create, patch]
+  # The Secret is immutable, so a damaged one must be replaced.
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [hostlane-ca]
-    verbs: [get]
-  - apiGroups: [""]
-    resources: [configmaps]
-    resourceNames: [hostlane-ca]
-    verbs: [get, update]
+    verbs: [delete]
   # The account owns both, so that they go when it does.
   - apiGroups: [""]
     resources: [serviceaccounts]

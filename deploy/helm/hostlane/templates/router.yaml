@@ -39,7 +39,11 @@ spec:
           args:
             - run
             - --peer-port={{ .Values.router.port }}
+            - --replica-port={{ .Values.controller.port }}
             - --http-address=[::]:{{ .Values.router.httpPort }}
+            {{- if include "hostlane.tokenSecret" . }}
+            - --metrics-token-file=/etc/hostlane/metrics/token
+            {{- end }}
             - --vxlan-port={{ .Values.overlay.port }}
             {{- with .Values.overlay.mtu }}
             - --mtu={{ . }}
@@ -72,6 +76,9 @@ spec:
             - {name: nri, mountPath: /host/nri}
             - {name: ca, mountPath: /etc/hostlane/ca, readOnly: true}
             - {name: token, mountPath: /etc/hostlane/token, readOnly: true}
+            {{- if include "hostlane.tokenSecret" . }}
+            - {name: metrics, mountPath: /etc/hostlane/metrics, readOnly: true}
+            {{- end }}
       volumes:
         {{- $paths := .Values.paths }}
         {{- range $name, $path := dict "state" "/var/lib/hostlane" "run" "/run/hostlane" "netns" "/run/netns" "cni-bin" $paths.cniBin "cni-conf" $paths.cniConf "nri" (dir $paths.nriSocket) }}
@@ -85,3 +92,8 @@ spec:
           projected:
             sources:
               - serviceAccountToken: {path: token, audience: hostlane, expirationSeconds: 3600}
+        {{- with include "hostlane.tokenSecret" . }}
+        # A node must not lose its router over a missing token.
+        - name: metrics
+          secret: {secretName: {{ quote . }}, optional: true}
+        {{- end }}

@@ -1,4 +1,14 @@
 {{- if .Values.serviceMonitor.enabled }}
+{{- if not (.Values.metrics).tokenSecret }}
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "hostlane.metadata" (list . "metrics") | nindent 2 }}
+data:
+  {{- $present := lookup "v1" "Secret" .Release.Namespace "hostlane-metrics" }}
+  token: {{ ($present.data).token | default (randAlphaNum 32 | b64enc) }}
+---
+{{- end }}
 apiVersion: v1
 kind: Service
 metadata:
@@ -26,6 +36,8 @@ spec:
   endpoints:
     - port: http
       interval: {{ .Values.serviceMonitor.interval }}
+      authorization:
+        credentials: {name: {{ include "hostlane.tokenSecret" . | quote }}, key: token}
       # A series about a pod keeps that pod's name and namespace, not the router's.
       honorLabels: true
       relabelings:

@@ -24,8 +24,11 @@ jobs:
         include:
           - {name: lab, command: bash .ci/run}
           - {name: kind, command: make e2e-kind}
+          - {name: upgrade, command: make test-upgrade}
     steps:
       - uses: actions/checkout@v4
+        # The upgrade test builds the released commit.
+        with: {fetch-depth: 0}
       - uses: actions/setup-go@v5
         with: {go-version: stable, cache: false}
       - name: Install Rust

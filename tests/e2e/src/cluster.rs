@@ -69,6 +69,16 @@ impl Component {
         }
     }
 
+    /// By the chart's default.
+    pub fn http_port(self) -> u16 {
+        if self == Self::Router { 9642 } else { 9643 }
+    }
+
+    /// The API path of its pod on one of the [`nodes`], as a collection.
+    pub fn selection_on(self, node: usize) -> String {
+        format!("{}&fieldSelector=spec.nodeName={}", self.selection(), nodes()[node].name)
+    }
+
     /// The API path of its DaemonSet or Deployment.
     pub fn workload(self) -> String {
         let kind = if self == Self::Router { "daemonsets" } else { "deployments" };

@@ -34,6 +34,11 @@ pub fn kubectl(arguments: &[&str]) -> String {
     Output::of(Command::new("kubectl").args(arguments)).success()
 }
 
+/// Runs a line of shell, such as one from the docs, at the top of the checkout.
+pub fn shell(script: &str) -> Output {
+    Output::of(Command::new("bash").args(["-ec", script]).current_dir(in_repository("")))
+}
+
 #[track_caller]
 pub fn helm(arguments: &[&str]) -> String {
     Output::of(Command::new("helm").args(arguments)).success()

@@ -107,6 +107,19 @@ impl Pod {
         self.call(&ECHO, "serve", json!({"host": any_address(), "port": port, "accept": accept}))
     }
 
+    /// Starts an echo server that listened with the shim and then lost it, so the keeper must relay the
+    /// first connections on the lane. It runs for as long as the returned agent does.
+    #[track_caller]
+    pub fn serve_without_shim(&self, port: u16) -> Self {
+        let listen = "import os, socket, sys; host = sys.argv[1]; del os.environ['LD_PRELOAD']
+listener = socket.create_server((host, int(sys.argv[2])), family=socket.AF_INET6 if ':' in host else socket.AF_INET)
+os.dup2(listener.fileno(), 100); os.execvp(sys.argv[3], sys.argv[3:])";
+        let server =
+            self.under(&["python3", "-S", "-c", listen, &self.address().to_string(), &port.to_string()]);
+        server.call::<()>(&ECHO, "serve_inherited", json!({"descriptor": 100}));
+        server
+    }
+
     #[track_caller]
     pub fn stop_serving(&self, port: u16) {
         self.call(&ECHO, "stop", json!({"port": port}))

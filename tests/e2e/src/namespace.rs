@@ -92,7 +92,7 @@ impl Namespace {
         namespace
     }
 
-    fn own_path(&self) -> String {
+    pub fn own_path(&self) -> String {
         format!("/api/v1/namespaces/{}", self.name)
     }
 
@@ -160,6 +160,24 @@ impl Namespace {
 
     pub fn hostlane(&self, arguments: &str) -> Output {
         Output::of(&mut self.hostlane_command(arguments))
+    }
+
+    /// What the CLI prints as JSON, whether or not it succeeds.
+    #[track_caller]
+    pub fn ask(&self, arguments: &str) -> Value {
+        let output = self.hostlane(&format!("{arguments} -o json"));
+        serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("hostlane {arguments}: {output:?}"))
+    }
+
+    /// Waits until a check on one of the nodes has this outcome, and returns its detail.
+    #[track_caller]
+    pub fn await_check(&self, node: usize, name: &str, outcome: &str) -> String {
+        eventually(&format!("the check {name} to {outcome}"), || {
+            let checks = self.ask(&format!("check {}", crate::nodes()[node].name));
+            let found =
+                items(&checks["items"]).iter().find(|it| it["name"] == name && it["outcome"] == outcome);
+            found.map(|it| text(&it["detail"]).into()).ok_or_else(|| checks.to_string())
+        })
     }
 
     /// Creates or replaces a NetworkPolicy.

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::agent::Module;
+use crate::cluster::Component;
 use crate::pod::Pod;
 use crate::release::Undo;
 use crate::wait::{PATIENCE, check, within};
@@ -55,6 +56,28 @@ impl Pod {
     #[track_caller]
     pub fn processes(&self, program: &str) -> Vec<u32> {
         self.call(&NODE, "processes", json!({"program": program}))
+    }
+
+    /// Signals every process of a program on the node, of which there must be one.
+    #[track_caller]
+    pub fn signal(&self, program: &str, signal: &str) {
+        let processes = self.processes(program);
+        assert!(!processes.is_empty(), "no {program} runs on {}", self.name);
+        processes.iter().for_each(|pid| drop(self.sh(&format!("kill -{signal} {pid}"))));
+    }
+
+    /// All the metrics of the node's own router or controller.
+    #[track_caller]
+    pub fn scrape(&self, component: Component) -> String {
+        self.sh(&format!("curl -sSf http://127.0.0.1:{}/metrics", component.http_port()))
+    }
+
+    /// The value of a metric that has no labels.
+    #[track_caller]
+    pub fn gauge(&self, component: Component, name: &str) -> Option<u64> {
+        self.scrape(component)
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
     }
 
     #[track_caller]

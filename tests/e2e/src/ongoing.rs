@@ -15,6 +15,16 @@ static HELD: Module = Module { name: "held", source: include_str!("agent/held.py
 static TRAFFIC: Module =
     Module { name: "traffic", source: include_str!("agent/traffic.py"), imports: &[&ECHO] };
 
+impl Pod {
+    /// A listener leaves the lane after its first relay, so there is none to spare for a trial.
+    #[track_caller]
+    fn await_unless_relayed(&self, address: SocketAddr, path: Path) {
+        if path != Path::Relay {
+            self.await_path(address, path);
+        }
+    }
+}
+
 /// An idle connection. At each end a thread and a forked process are blocked in read.
 pub struct Held<'a> {
     pub connection: Connection,
@@ -28,7 +38,7 @@ impl<'a> Held<'a> {
     pub fn open(client: &'a Pod, server: &'a Pod, address: SocketAddr, path: Path) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let name = COUNT.fetch_add(1, Ordering::Relaxed).to_string();
-        client.await_path(address, path);
+        client.await_unless_relayed(address, path);
         server.call::<()>(&HELD, "prepare", json!({}));
         let connection: Connection =
             client.call(&HELD, "hold", json!({"target": Target::from(address).to_json(), "name": name}));
@@ -101,9 +111,10 @@ impl<'a> Traffic<'a> {
     /// Waits for `path` to be open, and makes sure that the long connections take it.
     #[track_caller]
     pub fn start(client: &'a Pod, address: SocketAddr, path: Path) -> Self {
-        client.await_path(address, path);
+        client.await_unless_relayed(address, path);
+        let count = if path == Path::Relay { 1 } else { 2 };
         let (index, long): (usize, Vec<Connection>) =
-            client.call(&TRAFFIC, "start", json!({"target": Target::from(address).to_json(), "long": 2}));
+            client.call(&TRAFFIC, "start", json!({"target": Target::from(address).to_json(), "long": count}));
         assert!(long.iter().all(|connection| connection.path() == path), "not on the {path:?}: {long:?}");
         Self { client, index }
     }

@@ -1,11 +1,12 @@
 //! Changes to the cluster that are undone when the test ends, however it ends.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::Command;
 
 use tempfile::NamedTempFile;
 
 use crate::cluster::{Component, system_namespace};
-use crate::command::{helm, in_repository};
+use crate::command::{Output, helm, in_repository};
 use crate::pod::Pod;
 
 /// Runs a function when dropped.
@@ -54,22 +55,19 @@ impl Release {
     /// Installs or upgrades to the values that were found, plus `settings` as for `--set`.
     #[track_caller]
     pub fn install(&self, settings: &str) {
-        let (chart, values) = (in_repository("deploy/helm/hostlane"), self.values.path());
-        let [chart, values] = [chart.as_path(), values].map(|path| path.to_str().expect("a UTF-8 path"));
-        helm(&[
-            "upgrade",
-            "--install",
-            "hostlane",
-            chart,
-            "--namespace",
-            system_namespace(),
-            "--values",
-            values,
-            "--set",
-            settings,
-        ]);
+        self.helm("upgrade --install", settings).success();
         Component::Controller.await_rollout();
         Component::Router.await_rollout();
+    }
+
+    /// Runs a verb that takes the chart and its values, such as `template`.
+    pub fn helm(&self, verb: &str, settings: &str) -> Output {
+        let mut helm = Command::new("helm");
+        helm.args(verb.split(' ')).arg("hostlane").arg(in_repository("deploy/helm/hostlane"));
+        Output::of(
+            helm.args(["--namespace", system_namespace(), "--set", settings, "--values"])
+                .arg(self.values.path()),
+        )
     }
 
     #[track_caller]

@@ -105,3 +105,37 @@ fn a_flood_of_short_connections_within_a_node_moves_to_the_overlay() {
     held.assert_alive();
     bystander.assert_transfer(server.at(80), Path::Lane);
 }
+
+#[test]
+fn a_connection_that_the_keeper_holds_ends_with_an_error_when_the_keeper_dies() {
+    let test = Test::exclusive();
+    let [client, server, shell] = test.pods([pod("client"), pod("server").on(1).serving(80), node_shell(1)]);
+    client.await_path(server.at(80), Path::Lane);
+    let shimless = server.serve_without_shim(81);
+    let relayed = Held::open(&client, &shimless, server.at(81), Path::Relay);
+    // This one's doorbell is never answered.
+    let idle = "import socket, time; listener = socket.create_server(('', 82)); time.sleep(60)";
+    server.start(&["python3", "-S", "-c", idle]);
+    server.await_listener(82);
+    let read =
+        format!("import socket; print(socket.create_connection(('{}', 82)).recv(1))", server.address());
+    let waiting = client.start(&["python3", "-S", "-c", &read]);
+    eventually("the doorbell to ring", || {
+        let queued = server.sh("ss -Htn state established sport = 82");
+        check(!queued.is_empty(), queued)
+    });
+
+    shell.signal("hostlane-keeper", "KILL");
+    relayed.assert_cut();
+    let waiting = waiting.finish(PATIENCE);
+    assert!(waiting.stderr.contains("ConnectionResetError"), "{waiting:?}");
+}
+
+#[test]
+fn a_relayed_stream_that_ends_in_order_arrives_whole() {
+    let test = Test::start();
+    let [client, server] = test.pods([pod("client"), pod("server").on(1).serving(80)]);
+    client.await_path(server.at(80), Path::Lane);
+    let _shimless = server.serve_without_shim(81);
+    client.assert_transfer(server.at(81), Path::Relay);
+}

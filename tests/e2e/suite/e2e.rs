@@ -11,16 +11,20 @@ mod inspection;
 mod lab;
 mod lane;
 mod limits;
+mod listener_options;
 mod load;
 mod policy;
 mod programs;
 mod release;
+mod released;
 mod restarts;
 mod revocation;
 mod scene;
 mod seccomp;
 mod services;
 mod sockets;
+mod tenants;
+mod uninstall;
 
 /// Picks this suite's count for a test that `endurance` repeats at length.
 const fn scale(quick: usize, _long: usize) -> usize {

@@ -88,15 +88,50 @@ fn flushed_rules_and_routes_and_a_forward_policy_of_drop_are_put_right() {
 }
 
 #[test]
-fn corrupt_state_files_cost_other_pods_nothing_and_the_damaged_pod_can_be_recreated() {
+fn with_the_router_away_a_flushed_firewall_lets_nothing_denied_through() {
     let scene = Scene::set();
-    let [damaged] = scene.test.pods([pod("damaged")]);
+    let (node, address) = (&scene.shells[1], scene.server.at(80));
+    let lane = Held::open(&scene.client, &scene.server, address, Path::Lane);
+    let intrusion =
+        Traffic::short(&scene.stranger, Target { patience: Duration::from_millis(20), ..address.into() });
+    for is_away in [false, true] {
+        let _resume = Undo::by(|| node.signal("hostlane-router", "CONT"));
+        node.signal("hostlane-router", if is_away { "STOP" } else { "CONT" });
+        node.sh("nft delete table inet hostlane");
+        if is_away {
+            scene.opted_out.await_failure(address, "ETIMEDOUT");
+        } else {
+            scene.opted_out.await_path(address, Path::Overlay);
+        }
+    }
+    scene.opted_out.await_path(address, Path::Overlay);
+    let report = intrusion.stop();
+    assert!(report.lane + report.overlay == 0 && !report.failed.is_empty(), "{report:?}");
+    lane.assert_alive();
+}
+
+#[test]
+fn damaged_or_deleted_files_are_rebuilt_and_cost_no_connection() {
+    let scene = Scene::set();
+    let node = &scene.shells[1];
+    let in_state =
+        |script: &str| node.run(&["sh", "-ec", &format!("cd /proc/1/root/var/lib/hostlane; {script}")]);
+    let files = r#"cat $(grep -l '"server"' records/*.json); cksum bin/* ../../../opt/cni/bin/hostlane"#;
+    let intact = in_state(files).success();
+    let await_repair =
+        || eventually("the files to be rebuilt", || check(in_state(files).stdout == intact, in_state(files)));
     scene.ride_out(|| {
-        scene.shells[0].sh(r#"cd /proc/1/root/var/lib/hostlane
-            for file in *.json $(grep -l damaged records/*); do echo '{"vers' >$file; done"#);
-        replace(Component::Router);
-        damaged.delete();
-        scene.test.pods([pod("damaged")])[0].await_path(scene.server.at(80), Path::Lane);
+        for damage in ["truncate -s 100 records/*.json *.json", "rm -r records"] {
+            // So that only the next router can repair it.
+            node.signal("hostlane-router", "STOP");
+            in_state(damage).success();
+            node.signal("hostlane-router", "KILL");
+            replace(Component::Router);
+            await_repair();
+        }
+        in_state("rm -r records bin/*.so; : >../../../opt/cni/bin/hostlane").success();
+        await_repair();
+        scene.test.pods([pod("later").on(1)])[0].await_path(scene.server.at(80), Path::Lane);
     });
 }
 

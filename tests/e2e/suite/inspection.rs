@@ -8,10 +8,6 @@ use hostlane_e2e::*;
 
 const MEBIBYTE: u64 = 1 << 20;
 
-fn ask(test: &Test, arguments: &str) -> Value {
-    serde_json::from_str(&test.hostlane(&format!("{arguments} -o json")).success()).unwrap()
-}
-
 #[track_caller]
 fn assert_holds(actual: &Value, expected: Value) {
     let mut merged = actual.clone();
@@ -44,21 +40,21 @@ fn status_check_pods_and_connections_show_what_is_on_which_path() {
     let held = Held::open(&client, &server, service, Path::Lane);
     let other = Held::open(&slow, &server, server.at(80), Path::Overlay);
 
-    let status = &ask(&test, &format!("status {here}"))["items"][0];
+    let status = &test.ask(&format!("status {here}"))["items"][0];
     assert_holds(status, json!({"node": here, "overlayReady": true, "controllerConnected": true}));
     assert!(status["laneFault"].is_null() && status["generation"].is_u64(), "{status}");
     assert_eq!(status["peers"].get(there), Some(&Value::Null), "{status}");
     assert_line(&test.hostlane("status").success(), &[there, "ready", "connected"]);
     assert_line(&test.hostlane("check").success(), &[there, "guard", "pass"]);
 
-    let pods = &ask(&test, "pods")["items"];
+    let pods = &test.ask("pods")["items"];
     assert_holds(&pods[0], json!({"name": "client", "path": "lane", "limits": {"maxConnections": 50}}));
     assert_holds(&pods[1], json!({"name": "server", "node": there, "containers": {"main": true}}));
     assert_holds(&pods[2], json!({"name": "slow", "path": "overlay", "reason": "opted-out"}));
     assert_line(&test.hostlane("pods -A").success(), &[&test.name, "slow", "hostlane.io/mode is overlay"]);
 
     let named = |pod: &str| format!("{}/{pod}", test.name);
-    let listed = ask(&test, "connections");
+    let listed = test.ask("connections");
     let end = |pod: &str, peer: &str| {
         let found =
             api::items(&listed["items"]).iter().find(|it| it["pod"] == pod && it["peerPod"] == named(peer));
@@ -92,7 +88,7 @@ fn explain_foretells_the_verdict_and_the_path() {
     let web = |name| pod(name).on(1).label("app", "web").serving(80);
     let [client, fast, slow] = test.pods([pod("client"), web("fast"), web("slow").path(Path::Overlay)]);
     web_service(&test);
-    let route = |arguments: &str| ask(&test, &format!("explain client {arguments}"))["routes"][0].clone();
+    let route = |arguments: &str| test.ask(&format!("explain client {arguments}"))["routes"][0].clone();
     let named = |name: &str| format!("{}/{name}", test.name);
 
     client.await_path(fast.at(80), Path::Lane);
@@ -106,7 +102,7 @@ fn explain_foretells_the_verdict_and_the_path() {
     assert_holds(&route("pod/fast:81"), json!({"path": "overlay", "reason": "no-listener"}));
     assert_holds(&route("fast:80 --protocol udp"), json!({"path": "overlay", "reason": "not-tcp"}));
     eventually("both backends", || {
-        let explanation = ask(&test, &format!("explain client web.{}:8080", test.name));
+        let explanation = test.ask(&format!("explain client web.{}:8080", test.name));
         let mut paths: Vec<_> =
             api::items(&explanation["routes"]).iter().map(|it| api::text(&it["path"])).collect();
         paths.sort_unstable();
@@ -138,23 +134,9 @@ fn explain_foretells_the_verdict_and_the_path() {
     }
 }
 
-/// The sum of a metric's series that have all of `labels`, from the pods of a component on one node, or on all.
-fn metric(component: Component, node: Option<&str>, name: &str, labels: &[&str]) -> u64 {
-    let pods =
-        component.pods().into_iter().filter(|pod| node.is_none_or(|node| pod["spec"]["nodeName"] == node));
-    let scrape = |pod: Value| {
-        let (metadata, container) = (&pod["metadata"], &pod["spec"]["containers"][0]);
-        let port = &api::items(&container["ports"]).iter().find(|port| port["name"] == "http").unwrap()["containerPort"];
-        let (namespace, name) = (api::text(&metadata["namespace"]), api::text(&metadata["name"]));
-        api::request(
-            "GET",
-            &format!("/api/v1/namespaces/{namespace}/pods/{name}:{port}/proxy/metrics"),
-            "text/plain",
-            "",
-        )
-        .1
-    };
-    let text: String = pods.map(scrape).collect();
+/// The sum of a metric's series that have all of `labels`, over some nodes.
+fn metric(component: Component, shells: &[Pod], name: &str, labels: &[&str]) -> u64 {
+    let text: String = shells.iter().map(|shell| shell.scrape(component)).collect();
     let wanted = |line: &&str| {
         line.split(['{', ' ']).next() == Some(name) && labels.iter().all(|it| line.contains(it))
     };
@@ -164,10 +146,11 @@ fn metric(component: Component, node: Option<&str>, name: &str, labels: &[&str])
 #[test]
 fn metrics_agree_with_the_traffic_sent() {
     let test = Test::start();
-    let [client, server, slow] =
-        test.pods([pod("client"), pod("server").on(1), pod("slow").on(1).path(Path::Overlay).serving(80)]);
+    let slow = pod("slow").on(1).path(Path::Overlay).serving(80);
+    let [client, server, slow, shells @ ..] =
+        test.pods([pod("client"), pod("server").on(1), slow, node_shell(0), node_shell(1)]);
     server.serve(80);
-    let router = |name: &str, labels: &[&str]| metric(Component::Router, None, name, labels);
+    let router = |name: &str, labels: &[&str]| metric(Component::Router, &shells, name, labels);
     let namespace = format!("namespace=\"{}\"", test.name);
     let readings = || {
         [
@@ -182,7 +165,7 @@ fn metrics_agree_with_the_traffic_sent() {
 
     // One connection stays open, and its bytes count all the same.
     let held = Held::open(&client, &server, server.at(80), Path::Lane);
-    let opened = ask(&test, "pods client")["items"][0]["lane"]["dialed"].as_u64().unwrap();
+    let opened = test.ask("pods client")["items"][0]["lane"]["dialed"].as_u64().unwrap();
     assert!(client.connect_many(server.at(80), 20).iter().all(|connection| connection.path() == Path::Lane));
     client.assert_transfer(server.at(80), Path::Lane);
     client.assert_transfer(slow.at(80), Path::Overlay);
@@ -193,7 +176,7 @@ fn metrics_agree_with_the_traffic_sent() {
     assert_eq!(router("hostlane_pod_lane_open_connections", &[&namespace, "pod=\"client\""]), 1);
     assert!(fallbacks() > fallbacks_before && router("hostlane_dial_seconds_count", &[]) > 0);
     assert!(router("hostlane_pods", &["reason=\"opted-out\""]) > 0);
-    assert_eq!(metric(Component::Router, Some(&nodes()[0].name), "hostlane_lane_ready", &[]), 1);
+    assert_eq!(metric(Component::Router, &shells[..1], "hostlane_lane_ready", &[]), 1);
 
     let revocations_before = router("hostlane_policy_revocations_total", &["lane"]);
     test.policy("closed", json!({"podSelector": {}}));
@@ -202,6 +185,13 @@ fn metrics_agree_with_the_traffic_sent() {
     assert!(router("hostlane_policy_revocations_total", &["lane"]) > revocations_before);
     assert!(router("hostlane_policy_denials_total", &[]) > denials_before);
     assert!(router("hostlane_sync_lag_seconds_count", &[]) > 0);
-    let routers = metric(Component::Controller, None, "hostlane_controller_routers", &[]);
-    assert_eq!(routers, Component::Router.pods().len() as u64);
+    let followers = Component::Controller.pods().into_iter().map(|replica| {
+        let (path, port) = (
+            api::path_of(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": replica["metadata"]})),
+            Component::Controller.http_port(),
+        );
+        let (_, text) = api::request("GET", &format!("{path}:{port}/proxy/metrics"), "text/plain", "");
+        text.lines().find_map(|line| line.strip_prefix("hostlane_controller_routers ")?.parse::<usize>().ok())
+    });
+    assert_eq!(followers.sum::<Option<usize>>(), Some(Component::Router.pods().len()));
 }

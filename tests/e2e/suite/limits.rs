@@ -30,7 +30,10 @@ fn await_rate(floods: &[Flood], megabits: f64) {
 
 /// Whatever shaping has put on a node.
 fn traces(shell: &Pod) -> String {
-    shell.sh("{ ip link; tc qdisc; ls -R /proc/1/root/sys/fs/bpf/hostlane; nft list chain inet hostlane mark_pods; } \
+    // The qdisc on a pod's link also holds the failsafe, so there only the shaper's filter counts.
+    shell.sh("{ ip link; tc qdisc | grep -v 'dev hlv'; \
+              for link in $(ls /sys/class/net | grep ^hlv); do tc filter show dev $link ingress; tc filter show dev $link egress; done; \
+              ls -R /proc/1/root/sys/fs/bpf/hostlane; nft list chain inet hostlane mark_pods; } \
               | grep -E 'ifb|clsact|pace_new|dscp' || true")
 }
 
@@ -98,13 +101,19 @@ fn each_lane_connection_keeps_to_its_own_limit_whatever_the_pod_asks_for() {
 #[test]
 fn a_pod_whose_limit_cannot_be_enforced_on_the_lane_is_limited_on_the_overlay() {
     let test = Test::exclusive();
-    let [client, server, shell] = test.pods([pod("client"), pod("server").on(1), node_shell(0)]);
+    let [client, neighbour, server, shell] =
+        test.pods([pod("client"), pod("neighbour"), pod("server").on(1), node_shell(0)]);
     server.serve(80);
-    client.await_path(server.at(80), Path::Lane);
+    let [unlimited, spared] =
+        [&client, &neighbour].map(|from| Held::open(from, &server, server.at(80), Path::Lane));
     // It takes the place of the qdisc that the filters need.
     shell.sh("tc qdisc add dev eth0 ingress");
     let obstacle = Undo::by(|| drop(shell.sh("tc qdisc del dev eth0 ingress")));
     client.annotate(EGRESS, Some("20M"));
+    unlimited.assert_cut();
+    spared.assert_alive();
+    test.await_event("client", &["bandwidth limit"]);
+    assert!(test.await_check(0, "limits", "warn").contains("eth0"));
     let flood = [Flood::start(&client, &server, 80, Path::Overlay, 2)];
     await_rate(&flood, 20.0);
     flood.into_iter().for_each(Flood::stop);
@@ -112,6 +121,60 @@ fn a_pod_whose_limit_cannot_be_enforced_on_the_lane_is_limited_on_the_overlay() 
     drop(obstacle);
     client.annotate(EGRESS, Some("30M"));
     client.await_path(server.at(80), Path::Lane);
+}
+
+#[test]
+fn a_limit_that_holds_on_neither_path_fails_the_check() {
+    let test = Test::exclusive();
+    let [client, shell] = test.pods([pod("client"), node_shell(0)]);
+    // A device of that name takes no HTB classes.
+    shell.sh("ip link add hostlane.ifb type ifb; tc qdisc add dev hostlane.ifb root handle 1: pfifo");
+    client.annotate(EGRESS, Some("20M"));
+    test.await_check(0, "limits", "fail");
+    assert_eq!(shell.gauge(Component::Router, "hostlane_limits_enforced"), Some(0));
+    shell.sh("ip link delete hostlane.ifb");
+    test.await_check(0, "limits", "pass");
+}
+
+#[test]
+fn the_api_server_refuses_a_mistyped_limit_and_the_controller_reads_every_one_that_it_accepts() {
+    let test = Test::start();
+    let [limited] = test.pods([pod("limited").annotate(EGRESS, "2M")]);
+    let annotate = |path: &str, key: &str, value: &str| {
+        let change = json!({"metadata": {"annotations": {key: value}}}).to_string();
+        api::request("PATCH", path, "application/merge-patch+json", &change)
+    };
+    let bandwidths = ["2Mbit", "2 M", "2m", "2K", "999", "2P", "-1M", "1e99", "1e999999999", "1.2.3", ""];
+    let (quota, status) = ("hostlane.io/max-connections", limited.api_path() + "/status");
+    let mistakes =
+        [EGRESS, INGRESS, PER_CONNECTION].into_iter().flat_map(|key| bandwidths.map(|value| (key, value)));
+    for (key, value) in mistakes.chain([(DSCP, "64"), (DSCP, "AF51"), (quota, "1k"), (quota, "1000001")]) {
+        for path in [&test.own_path(), &limited.api_path(), &status] {
+            let (code, answer) = annotate(path, key, value);
+            assert!(
+                code == 422 && answer.contains(&format!("{key} must be")),
+                "{key}={value}: {code} {answer}"
+            );
+        }
+    }
+    let mistyped = pod("mistyped").annotate(INGRESS, "2Mbit").0.to_string();
+    assert_eq!(api::request("POST", &test.path("pods"), "application/json", &mistyped).0, 422);
+
+    for (key, value, field, expected) in [
+        (PER_CONNECTION, " 1.5M\n", "connectionBandwidth", 1_500_000_u64),
+        (PER_CONNECTION, "+.5Gi", "connectionBandwidth", 1 << 29),
+        (PER_CONNECTION, "1E3", "connectionBandwidth", 1000),
+        (PER_CONNECTION, "1P", "connectionBandwidth", 10_u64.pow(15)),
+        (DSCP, "cs1", "dscp", 8),
+        (DSCP, "01", "dscp", 1),
+        (quota, " +0100 ", "maxConnections", 100),
+    ] {
+        limited.annotate(key, Some(value));
+        eventually(&format!("{key}={value} to be in force"), || {
+            let limits = &test.ask("pods")["items"][0]["limits"];
+            check(limits[field] == expected && limits["egressBandwidth"] == 2_000_000, limits)
+        });
+    }
 }
 
 #[test]

@@ -127,6 +127,11 @@ def serve(host: str, port: int, accept: str) -> None:
     )
 
 
+def serve_inherited(descriptor: int) -> None:
+    listener = socket.socket(fileno=descriptor)
+    background(accept_all, listener, waiter(listener, "blocking"))
+
+
 def stop(port: int) -> None:
     listener, receiver, acceptor = listeners.pop(port)
     listener.shutdown(socket.SHUT_RDWR)

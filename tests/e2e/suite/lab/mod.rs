@@ -1,6 +1,8 @@
 //! Tests that need the lab itself: its scripts, its nodes' programs, or the world outside its cluster.
 
+mod control_plane;
 mod isolation;
+mod node_faults;
 
 use std::net::{IpAddr, TcpListener};
 use std::time::{Duration, Instant};

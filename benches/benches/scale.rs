@@ -10,13 +10,9 @@ use anyhow::{Context, ensure};
 use hostlane_controller::cluster::Cluster;
 use hostlane_controller::cluster::input::Key;
 use hostlane_controller::hub::{Feed, Hub};
-use hostlane_controller::objects::{Allowances, Object};
-use hostlane_controller::watches::Intake;
-use k8s_openapi::api::core::v1::{Namespace, Node, Pod, Service};
-use k8s_openapi::api::discovery::v1::EndpointSlice;
-use k8s_openapi::api::networking::v1::NetworkPolicy;
-use kube::runtime::watcher::Event;
-use serde::de::DeserializeOwned;
+use hostlane_controller::objects::{
+    Allowances, EndpointSlice, Namespace, NetworkPolicy, Node, Object, Pod, Reading, Service,
+};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -137,13 +133,14 @@ impl Shape {
     }
 }
 
-fn parse<K: DeserializeOwned>(object: Value) -> K {
-    serde_json::from_slice(object.to_string().as_bytes()).expect("the simulation writes valid objects")
+fn read<K: Object>(object: Value) -> Reading<K> {
+    Reading::of(&object.to_string(), &Allowances::default()).expect("the simulation writes valid objects")
 }
 
-fn list<K: Object + DeserializeOwned>(hub: &mut Hub, count: usize, object: impl Fn(usize) -> Value) {
-    let listed = (0..count).map(|index| Event::InitApply(parse::<K>(object(index))));
-    Intake::new(Allowances::default()).take(listed.chain([Event::InitDone]), hub);
+fn list<K: Object>(hub: &mut Hub, count: usize, object: impl Fn(usize) -> Value) {
+    let listed = (0..count).map(|index| read::<K>(object(index))).collect();
+    hub.change(|cluster| Reading::replace_all(listed, cluster));
+    hub.freshness().confirm(K::KIND, Instant::now());
 }
 
 /// Empties the routers' queues, and returns how many bytes they held.
@@ -152,15 +149,15 @@ fn drain(feeds: &mut [Feed]) -> usize {
     chunks.flat_map(|chunk| chunk.parts).map(|part| part.len()).sum()
 }
 
-fn relabel<K: Object + DeserializeOwned>(
+fn relabel<K: Object>(
     hub: &mut Hub,
     feeds: &mut [Feed],
     object: impl Fn(usize) -> Value,
 ) -> anyhow::Result<[Duration; 2]> {
     let mut times = Vec::new();
     for round in 0..RELABELLINGS {
-        let (event, start) = (Event::Apply(parse::<K>(object(round))), Instant::now());
-        Intake::new(Allowances::default()).take([event], hub);
+        let (reading, start) = (read::<K>(object(round)), Instant::now());
+        hub.change(|cluster| reading.apply(cluster));
         times.push(start.elapsed());
         ensure!(drain(feeds) > 0, "a change of labels reached no router");
     }

@@ -6,6 +6,7 @@ mod load;
 mod measure;
 mod report;
 mod revocation;
+mod shapes;
 mod shaping;
 mod stage;
 mod workloads;
@@ -50,8 +51,9 @@ struct Run {
 type Benchmark = fn(u16) -> Vec<Figure>;
 
 /// Those that leave the cluster busy for a while come last.
-const OTHERS: [(&str, Benchmark); 4] = [
+const OTHERS: [(&str, Benchmark); 5] = [
     ("revocation", revocation::measure),
+    ("neighbour-deny", revocation::beside_large_objects),
     ("cni-add", costs::cni_add),
     ("idle", costs::idle),
     ("policies-and-services", costs::policies_and_services),

@@ -5,6 +5,7 @@ use std::time::Instant;
 use hostlane_e2e::*;
 
 use crate::measure::{Bound, Figure, quantile};
+use crate::shapes::{self, Dimension, Shape};
 
 pub fn measure(_rounds: u16) -> Vec<Figure> {
     let test = Test::start();
@@ -33,4 +34,42 @@ pub fn measure(_rounds: u16) -> Vec<Figure> {
         ),
         Figure::new("API write to 10,000 dead connections", revoke(10_000), "ms", Bound::AtMost(1000.0)),
     ]
+}
+
+/// A deny in one namespace, written right after another has written objects as large as it may.
+pub fn beside_large_objects(_rounds: u16) -> Vec<Figure> {
+    let (test, tenant) = (Test::start(), Namespace::create());
+    // On the overlay, the cut has to wait for the firewall.
+    let [client, server] = test.pods([pod("client").path(Path::Overlay), pod("server").on(1).serving(80)]);
+    let [large] = tenant.pods([pod("large").on(1).container(json!({"ports": shapes::container_ports()}))]);
+    let crowd = Crowd::between(&client, &server);
+    let relabel = |path: &str, labels: Value| api::patch(path, json!({"metadata": {"labels": labels}}));
+    let labelled =
+        [(Dimension::PodLabels, large.api_path()), (Dimension::NamespaceLabels, tenant.own_path())];
+    let deny_beside = |shape: &Shape| {
+        client.await_path(server.at(80), Path::Overlay);
+        crowd.gather(1);
+        labelled.iter().for_each(|(dimension, path)| relabel(path, shape.labels(*dimension).into()));
+        tenant.policy("wide", shape.policy());
+        let began = Instant::now();
+        test.policy("deny", json!({"podSelector": {}}));
+        crowd.await_cut();
+        let took = began.elapsed().as_secs_f64() * 1e3;
+
+        [&*test, &tenant].iter().for_each(|namespace| namespace.delete_policies());
+        for (dimension, path) in &labelled {
+            relabel(path, shape.labels(*dimension).into_iter().map(|(key, _)| (key, Value::Null)).collect());
+        }
+        took
+    };
+    [(10, "a tenth of the limits"), (1, "the limits")]
+        .map(|(divisor, size)| {
+            let shapes = Shape::at_the_limits().into_iter().map(|shape| shape.divided_by(divisor));
+            let times = shapes.map(|shape| (deny_beside(&shape), shape));
+            let (worst, shape) = times.max_by(|a, b| a.0.total_cmp(&b.0)).expect("there are shapes");
+            eprintln!("the worst at {size} is {}", shape.name());
+            let title = format!("A neighbour's deny beside objects at {size}, worst case");
+            Figure::new(&title, worst, "ms", Bound::AtMost(1000.0))
+        })
+        .into()
 }

@@ -9,8 +9,9 @@
 
 #include <bpf/bpf_helpers.h>
 
-// 686c:1 to nft. A packet loses its priority when it leaves a pod, so no pod can forge this.
-#define JUDGED 0x686c0001
+// The upper half of the priority that the table gives a packet, and of the shaper's classes, whose
+// packets come by twice. A packet loses its priority when it leaves a pod, so no pod can forge this.
+#define JUDGED 0x686c
 
 // Linux neither forwards a link-layer broadcast nor gives it to TCP. The table makes it unicast again.
 // A mark would need a routing rule to drop it, which slows every route lookup on the node.
@@ -24,7 +25,7 @@ int from_pod(struct __sk_buff *skb)
 SEC("tc")
 int to_pod(struct __sk_buff *skb)
 {
-	return skb->priority == JUDGED ? TC_ACT_UNSPEC : TC_ACT_SHOT;
+	return skb->priority >> 16 == JUDGED ? TC_ACT_UNSPEC : TC_ACT_SHOT;
 }
 
 char LICENSE[] SEC("license") = "GPL";

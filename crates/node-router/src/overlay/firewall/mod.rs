@@ -109,7 +109,7 @@ pub async fn hand_over() -> Result<()> {
     let script = format!(
         "{}table inet {STANDBY_TABLE} {{
             chain sources {{ type filter hook prerouting priority raw; iifname \"{LINK_PREFIX}*\" {UNICAST}; }}
-            chain leave {{ type filter hook postrouting priority 0; oifname \"{LINK_PREFIX}*\" {JUDGED}; }}
+            chain leave {{ type filter hook postrouting priority 0; oifname \"{LINK_PREFIX}*\" {JUDGED} ; }}
         }}",
         drop_table(STANDBY_TABLE),
     );

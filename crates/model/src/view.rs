@@ -37,6 +37,8 @@ pub struct LocalPod {
     pub seccomp: bool,
     /// Why the pod's annotations or spec keep it on the overlay.
     pub held_back: Option<Reason>,
+    /// Whether it is being deleted, with a grace period of more than a few seconds.
+    pub stopping: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use hostlane_api::http::Endpoint;
@@ -45,6 +45,7 @@ pub struct Router {
     lane: OnceLock<(Arc<Lane>, Nri)>,
     revoker: Revoker,
     view_changed: Notify,
+    first_pod: OnceLock<Instant>,
 }
 
 /// Runs until SIGTERM.
@@ -102,7 +103,7 @@ impl Router {
         let audit = Audit::new(state.clone(), uplink.clone());
         let overlay = Overlay::start(config.clone(), state.clone(), audit.clone())?;
         let revoker = Revoker::start(state.clone(), audit.clone(), uplink.clone())?;
-        let (counters, lane_failure, lost, lane, view_changed) = Default::default();
+        let (counters, lane_failure, lost, lane, view_changed, first_pod) = Default::default();
         Ok(Self {
             config,
             state,
@@ -115,6 +116,7 @@ impl Router {
             lane,
             revoker,
             view_changed,
+            first_pod,
         })
     }
 
@@ -149,13 +151,10 @@ impl Router {
             }
         };
         tracing::info!(lsm = lane.has_lsm(), fault = lane.fault(), "the guard passed its self-test");
-        self.lane.get_or_init(|| (lane.clone(), nri::start(self.config.nri_socket.clone(), lane)));
+        let nri = nri::start(self.config.nri_socket.clone(), lane.clone(), self.state.clone());
+        self.lane.get_or_init(|| (lane, nri));
         self.lane_failure.lock().take();
         self.reconsider();
-        let deadline = tokio::time::Instant::now() + NRI_PATIENCE;
-        while !self.has_nri() && tokio::time::Instant::now() < deadline {
-            tokio::time::sleep(Duration::from_millis(5)).await;
-        }
         true
     }
 
@@ -208,6 +207,10 @@ impl Router {
             .await
             .ok()
             .context("the controller has not told of the pod")?;
+        let deadline = *self.first_pod.get_or_init(Instant::now) + NRI_PATIENCE;
+        while self.lane().is_some() && !self.has_nri() && Instant::now() < deadline {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
 
         // A sandbox that was never unregistered cannot keep an address that has been given out again.
         let holds_address = |other: &Sandbox| other.addresses.iter().any(|it| sandbox.addresses.contains(it));

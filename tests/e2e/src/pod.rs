@@ -172,6 +172,12 @@ impl Pod {
         api::patch(&self.api_path(), json!({"metadata": {"annotations": {key: value}}}));
     }
 
+    /// Ends the command of a [serving](PodSpec::serving) pod, which ignores SIGTERM.
+    #[track_caller]
+    pub fn interrupt(&self) {
+        self.sh("(sleep 0.2; kill -INT 1) &");
+    }
+
     /// Returns once the pod is gone.
     #[track_caller]
     pub fn delete(&self) {

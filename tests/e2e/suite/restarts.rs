@@ -97,3 +97,25 @@ fn with_the_controller_away_the_last_policy_holds_even_through_a_router_restart(
         assert_eq!(witness.finish(Duration::from_secs(1)).stdout, "");
     });
 }
+
+#[test]
+fn a_router_that_starts_while_a_pod_is_slow_to_stop_holds_up_no_other_pod() {
+    let test = Test::exclusive();
+    let [slow, server, shell] = test.pods([
+        pod("slow").serving(80).spec(json!({"terminationGracePeriodSeconds": 600})),
+        pod("server").on(1).serving(80),
+        node_shell(0),
+    ]);
+    let hurry = Undo::by(|| slow.interrupt());
+    slow.sh("true");
+    api::delete(&slow.api_path());
+    api::delete(&Component::Router.selection_on(0));
+    Component::Router.await_rollout();
+    assert!(test.await_check(0, "runtime", "fail").contains("/slow has stopped"));
+    test.pods([pod("meanwhile")])[0].await_path(server.at(80), Path::Overlay);
+
+    drop(hurry);
+    test.await_check(0, "runtime", "pass");
+    test.pods([pod("later")])[0].await_path(server.at(80), Path::Lane);
+    assert!(!shell.sh("nft list tables").contains("standby"));
+}

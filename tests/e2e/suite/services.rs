@@ -106,7 +106,7 @@ fn only_ready_endpoints_serve_and_terminating_ones_are_the_last_resort() {
         backend("unready", 1).spec(json!({"readinessGates": [{"conditionType": "hostlane.test/never"}]})).0,
     );
     let [leaving, staying] = test.pods([gated("leaving"), backend("staying", 0)]);
-    let _hurry = Undo::by(|| api::delete(&format!("{}?gracePeriodSeconds=1", leaving.api_path())));
+    let _hurry = Undo::by(|| leaving.interrupt());
     await_backends(&client, service, &[("leaving", Path::Lane), ("staying", Path::Lane)]);
     let held = Traffic::start(&client, leaving.at(8080), Path::Lane);
     api::delete(&leaving.api_path());

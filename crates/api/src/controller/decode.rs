@@ -120,6 +120,7 @@ fn pod(pod: Pod) -> Result<view::LocalPod, Malformed> {
         ports,
         limits,
         seccomp: pod.seccomp,
+        stopping: pod.stopping,
         held_back: pod.held_back.map(Reason::from),
     })
 }

@@ -128,6 +128,7 @@ impl From<&view::LocalPod> for Pod {
             dscp: limits.dscp.map(Into::into),
             max_connections: limits.max_connections,
             seccomp: pod.seccomp,
+            stopping: pod.stopping,
         }
     }
 }

@@ -53,6 +53,7 @@ pub struct Pod {
     pub status_addresses: Vec<IpAddr>,
     /// Why its spec keeps it on the overlay.
     pub held_back: Option<Reason>,
+    pub stopping: bool,
 }
 
 /// The static pod that a mirror pod claims to stand for. Whoever may create a pod can claim so.

@@ -310,6 +310,7 @@ impl Cluster {
             limits,
             seccomp: pod.annotations.asks_for_seccomp(&namespace.annotations),
             held_back: pod.held_back.or(annotated),
+            stopping: pod.stopping,
         })
     }
 

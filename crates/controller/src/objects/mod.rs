@@ -59,9 +59,11 @@ pub struct Identity {
 
 /// The part that users write.
 #[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Tags {
     labels: Option<BTreeMap<String, String>>,
     annotations: Option<BTreeMap<String, String>>,
+    deletion_grace_period_seconds: Option<i64>,
 }
 
 #[derive(Deserialize)]

@@ -12,6 +12,8 @@ use crate::cluster::input::{self, Key, Mirrored};
 use crate::cluster::{Cluster, Kind};
 
 const MAX_NAMED_PORTS: usize = 500;
+/// In seconds. The runtime kills a pod with no longer a grace period too soon for anyone to wait for it.
+const SHORT_GRACE: i64 = 5;
 /// On a mirror pod: the UID of the static pod.
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 const NETWORK_CAPABILITIES: [&str; 3] = ["ALL", "NET_ADMIN", "SYS_ADMIN"];
@@ -87,6 +89,7 @@ impl Object for Pod {
             annotations: allowances.annotations(&identity.namespace, &annotations),
             status_addresses: status.pod_ips.iter().flatten().filter_map(|own| address(&own.ip)).collect(),
             held_back: held_back(&spec, allowances),
+            stopping: metadata.deletion_grace_period_seconds > Some(SHORT_GRACE),
             ports,
             node,
         }))

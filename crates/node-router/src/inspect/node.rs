@@ -10,8 +10,6 @@ use crate::daemon::Router;
 use crate::lane::report::Health;
 use crate::state::ShapingFault;
 
-const NO_NRI: &str = "the container runtime's NRI socket does not answer, so new containers get no shim";
-
 pub fn status(router: &Router) -> NodeStatus {
     let pods = pods::statuses(router, &Filter::default());
     let peers =
@@ -46,7 +44,15 @@ fn lane_fault(router: &Router) -> Option<String> {
     let unsynced = router.state.read().generation.is_none();
     guard_fault(router)
         .or_else(|| unsynced.then(|| "the router has not heard from the controller".into()))
-        .or_else(|| (!router.has_nri()).then(|| NO_NRI.into()))
+        .or_else(|| runtime_fault(router))
+}
+
+fn runtime_fault(router: &Router) -> Option<String> {
+    let cause = match crate::nri::awaited_pod(&router.state.read()) {
+        Some(pod) => format!("the router cannot register with the container runtime until {pod} has stopped"),
+        None => "the container runtime's NRI socket does not answer".into(),
+    };
+    (!router.has_nri()).then(|| format!("{cause}, so new containers get no shim"))
 }
 
 pub fn checks(router: &Router) -> Vec<Check> {
@@ -74,7 +80,7 @@ pub fn checks(router: &Router) -> Vec<Check> {
         let no_lsm = "this kernel does not run BPF LSM programs, so pods can read the node's interfaces through a lane socket";
         checks.extend([
             check("lsm", "BPF LSM is in force", Outcome::Warn, unless(status.lsm, no_lsm)),
-            check("runtime", "registered as an NRI plugin", Outcome::Fail, unless(router.has_nri(), NO_NRI)),
+            check("runtime", "registered as an NRI plugin", Outcome::Fail, runtime_fault(router).as_deref()),
             check("pods", "the lane is set up for every pod", Outcome::Warn, unjoined.as_deref()),
         ]);
     }

@@ -11,20 +11,24 @@ use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
+use hostlane_model::view::LocalPod;
 use prost::Message;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use self::framing::{Decoder, Frame};
+use crate::state::{SharedState, State};
 
 const PLUGIN_NAME: &str = "hostlane";
 /// Late, so that the plugin sees what others have put in `LD_PRELOAD`.
 const PLUGIN_INDEX: &str = "90";
 /// Short, because a container that is created meanwhile goes without the shim.
 const RECONNECT_DELAY: Duration = Duration::from_millis(250);
+/// How long it waits to hear from the controller which pods are stopping.
+const VIEW_PATIENCE: Duration = Duration::from_secs(2);
 
 /// What the plugin asks of the router. The runtime waits on each call, so each answers from memory.
 pub trait Injector: Send + Sync + 'static {
@@ -54,13 +58,26 @@ impl Nri {
     }
 }
 
+/// A pod that must end before the plugin registers. containerd makes a new plugin wait for every container
+/// that is stopping, and holds up all of the node's other containers meanwhile (containerd#14083).
+pub fn awaited_pod(state: &State) -> Option<String> {
+    let pods = state.sandboxes.values().filter_map(|sandbox| state.pod_of(sandbox));
+    pods.filter(|pod| pod.stopping).map(LocalPod::full_name).next()
+}
+
 /// Serves the runtime at `socket` on a task of its own, reconnecting for ever.
-pub fn start(socket: PathBuf, injector: Arc<dyn Injector>) -> Nri {
+pub fn start(socket: PathBuf, injector: Arc<dyn Injector>, state: SharedState) -> Nri {
     let nri = Nri::default();
     let connected = nri.connected.clone();
     tokio::spawn(async move {
-        let mut last_error = String::new();
+        let (started, mut last_error) = (Instant::now(), String::new());
+        let must_wait = |state: &State| {
+            awaited_pod(state).is_some() || state.generation.is_none() && started.elapsed() < VIEW_PATIENCE
+        };
         loop {
+            while must_wait(&state.read()) {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
             let Err(error) = serve(&socket, &*injector, &connected).await;
             let error = format!("{error:#}");
             if connected.swap(false, Ordering::Relaxed) || error != last_error {

@@ -127,8 +127,12 @@ fn a_pod_whose_limit_cannot_be_enforced_on_the_lane_is_limited_on_the_overlay() 
 fn a_limit_that_holds_on_neither_path_fails_the_check() {
     let test = Test::exclusive();
     let [client, shell] = test.pods([pod("client"), node_shell(0)]);
-    // A device of that name takes no HTB classes.
-    shell.sh("ip link add hostlane.ifb type ifb; tc qdisc add dev hostlane.ifb root handle 1: pfifo");
+    client.annotate(EGRESS, Some("10M"));
+    eventually("the limit", || {
+        check(shell.scrape(Component::Router).contains("limited_bytes_total{"), "none")
+    });
+    // This qdisc takes no HTB classes.
+    shell.sh("tc qdisc replace dev hostlane.ifb root handle 1: pfifo");
     client.annotate(EGRESS, Some("20M"));
     test.await_check(0, "limits", "fail");
     assert_eq!(shell.gauge(Component::Router, "hostlane_limits_enforced"), Some(0));

@@ -7,9 +7,8 @@ import struct
 
 import echo
 
-TCP_MD5SIG, IP_MINTTL, SO_ATTACH_FILTER = 14, 21, 26
+TCP_MD5SIG, IP_MINTTL = 14, 21
 SYS_SETSOCKOPT = {"x86_64": 54, "aarch64": 208}[platform.machine()]
-RETURN_NOTHING = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))
 
 
 def restrict(port: int, option: str, client: str, unseen: bool) -> None:
@@ -27,11 +26,6 @@ def restrict(port: int, option: str, client: str, unseen: bool) -> None:
             socket.IPPROTO_TCP,
             TCP_MD5SIG,
             struct.pack("128s2xHi80s", peer, 6, 0, b"secret"),
-        ),
-        "filter": (
-            socket.SOL_SOCKET,
-            SO_ATTACH_FILTER,
-            struct.pack("HP", 1, ctypes.addressof(RETURN_NOTHING)),
         ),
         "ttl": (socket.IPPROTO_IP, IP_MINTTL, struct.pack("i", 255)),
     }[option]

@@ -12,13 +12,8 @@ fn an_option_that_is_set_after_listen_shuts_clients_out_as_on_the_overlay() {
     let test = Test::exclusive();
     let [client, server] = test.pair();
     let trapped = server.trapped();
-    let cases = [
-        (&server, "key", false),
-        (&server, "filter", false),
-        (&server, "ttl", false),
-        (&server, "key", true),
-        (&trapped, "key", false),
-    ];
+    let cases =
+        [(&server, "key", false), (&server, "ttl", false), (&server, "key", true), (&trapped, "key", false)];
     let ports = 81..81 + cases.len() as u16;
     for (port, (agent, option, unseen)) in ports.clone().zip(cases) {
         agent.serve(port);

@@ -127,7 +127,10 @@ fn nothing_that_is_rendered_or_shipped_for_an_install_can_uninstall() {
     let scene = Scene::set();
     let release = Release::find();
     let rendered = release.helm("template", "").success() + &shell("cat manifests/*.yaml").success();
-    assert!(!rendered.contains("kind: Job") && !rendered.contains("uninstall]"), "{rendered}");
+    assert!(
+        !rendered.contains("kind: Job") && !rendered.contains("name: hostlane-uninstall\n"),
+        "{rendered}"
+    );
 
     // Only a render that consults the cluster holds the hook, which then knows that Helm did not start it.
     let hook = release.helm("template --dry-run=server --show-only templates/uninstall.yaml", "").success();

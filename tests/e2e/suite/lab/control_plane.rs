@@ -8,7 +8,7 @@ use hostlane_e2e::*;
 use crate::scene::{Scene, replace};
 
 /// The user that the controller runs as. The kubelet keeps its own connections.
-const CONTROLLER: &str = "meta skuid 65532 tcp dport 6443";
+const CONTROLLER: &str = "meta skuid 65532 tcp dport { 443, 6443 }";
 
 #[test]
 fn the_routers_of_a_replica_that_loses_the_api_server_move_to_one_that_has_it() {
@@ -112,7 +112,9 @@ fn idle_connections_from_outside_do_not_keep_routers_from_the_controller() {
         let limits = shell.sh(&format!("grep 'open files' /proc/{pid}/limits"));
         let limits: Vec<_> = limits.split_whitespace().filter_map(|word| word.parse::<u64>().ok()).collect();
         assert_eq!(limits[0], limits[1], "the soft limit was not raised");
-        shell.sh(&format!("prlimit --pid {pid} --nofile=400:"));
+        shell.sh(&format!(
+            "setpriv --reuid 65532 --regid 65532 --clear-groups prlimit --pid {pid} --nofile=400:"
+        ));
     }
     let _restore = Undo::by(|| replace(Component::Controller));
     let ports = (0..900).map(|index| SocketAddr::new(nodes()[index % 2].address, 9640));

@@ -106,6 +106,7 @@ fn a_pod_with_net_raw_cannot_pose_as_another_until_the_firewall_is_taken_apart()
     // A running router would repair its rules at once.
     let router = node.processes("hostlane-router")[0];
     let _resume = Undo::by(|| drop(node.sh(&format!("kill -CONT {router}"))));
-    let remove = format!("kill -STOP {router}; nft insert rule inet hostlane from_pod accept");
+    let remove =
+        format!("kill -STOP {router}; nft insert rule inet hostlane from_pod meta pkttype set host accept");
     assert_stopped_by(|| drop(node.sh(&remove)), &[("pose as another pod", &poses)]);
 }

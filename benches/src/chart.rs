@@ -12,10 +12,11 @@ const GROUP: usize = 4 * BAR + 14;
 const COLOURS: [&str; 4] = ["#8c959f", "#c9b37e", "#d9825b", "#1f6feb"];
 
 pub fn bars(title: &str, rows: &[&Comparison]) -> String {
-    let ratio = |row: &Comparison, network| row.ratio(network, Network::Host);
+    let ratio = |row: &Comparison, network| row.ratio(network, Network::Host).map(|ratio| ratio.value);
+    let position = |network| Network::COMPARED.iter().position(|&each| each == network).unwrap_or(0);
     let longest = rows
         .iter()
-        .flat_map(|row| Network::ALL.map(|network| ratio(row, network)))
+        .flat_map(|row| Network::COMPARED.map(|network| ratio(row, network)))
         .flatten()
         .fold(1.0, f64::max);
     let scale = (WIDTH - LEFT - 110) as f64 / longest;
@@ -24,7 +25,7 @@ pub fn bars(title: &str, rows: &[&Comparison]) -> String {
         format!(
             r#"<rect x="{x}" y="{y}" width="{length:.0}" height="{}" fill="{}"/><text x="{:.0}" y="{}" font-size="11">{label}</text>"#,
             BAR - 2,
-            COLOURS[network as usize],
+            COLOURS[position(network)],
             x as f64 + length + 5.0,
             y + BAR - 3,
         )
@@ -40,7 +41,8 @@ pub fn bars(title: &str, rows: &[&Comparison]) -> String {
         ),
     ];
     lines.extend(
-        Network::ALL.map(|network| bar(LEFT + network as usize * 90, 42, 11.0, network, network.name())),
+        Network::COMPARED
+            .map(|network| bar(LEFT + position(network) * 90, 42, 11.0, network, network.name())),
     );
     for (index, row) in rows.iter().enumerate() {
         let top = TOP + index * GROUP;
@@ -51,10 +53,11 @@ pub fn bars(title: &str, rows: &[&Comparison]) -> String {
                 top + down
             ));
         }
-        for (&network, series) in &row.series {
+        for (&network, series) in row.series.iter().filter(|(network, _)| Network::COMPARED.contains(network))
+        {
             let ratio = ratio(row, network).unwrap_or(0.0);
-            let label = format!("{ratio:.2}x ({})", number(series.median()));
-            lines.push(bar(LEFT, top + network as usize * BAR, ratio * scale, network, &label));
+            let label = format!("{ratio:.2}x ({})", number(series.median));
+            lines.push(bar(LEFT, top + position(network) * BAR, ratio * scale, network, &label));
         }
     }
     lines.join("\n") + "\n</svg>\n"

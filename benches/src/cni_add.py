@@ -50,7 +50,7 @@ def main() -> None:
     ]
     print(
         json.dumps(
-            [[time_add(*plugin, number) for plugin in plugins] for number in range(21)]
+            [[time_add(*plugin, number) for plugin in plugins] for number in range(60)]
         )
     )
 

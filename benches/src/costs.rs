@@ -4,11 +4,12 @@ use std::time::{Duration, Instant};
 
 use hostlane_e2e::*;
 
-use crate::measure::{Bound, Figure, Placement, compare, quantile};
-use crate::stage::{Network, Stage, on_the_lab, ptp};
-use crate::workloads::{CONNECT, PING_PONG};
+use crate::measure::{Bound, Figure, Placement, take_turns};
+use crate::ratio::{Ratio, quantile};
+use crate::stage::{LOAD, Network, Stage, on_the_lab, pinned, ptp};
+use crate::workloads::{CONNECT, load};
 
-pub fn cni_add(_rounds: u16) -> Vec<Figure> {
+pub fn cni_add(_: Duration) -> Vec<Figure> {
     if !on_the_lab() {
         eprintln!("  not measured: it needs the lab's nodes");
         return Vec::new();
@@ -19,27 +20,78 @@ pub fn cni_add(_rounds: u16) -> Vec<Figure> {
         lab("node", &[&nodes()[0].name, "python3", "-c", include_str!("cni_add.py"), &ptp(0), &identity])
             .success();
     let turns: Vec<[f64; 2]> = serde_json::from_str(&output).expect("pairs of times");
-    let [ours, stock] =
-        [0, 1].map(|plugin| quantile(&turns.iter().map(|turn| turn[plugin]).collect::<Vec<_>>(), 0.5));
-    eprintln!("  hostlane {:.1} ms, ptp {:.1} ms", ours * 1e3, stock * 1e3);
-    vec![Figure::new("CNI ADD, against ptp with host-local", ours / stock, "x", Bound::AtMost(1.0))]
+    let [ours, stock] = [0, 1].map(|plugin| turns.iter().map(|turn| turn[plugin]).collect::<Vec<_>>());
+    eprintln!("  hostlane {:.1} ms, ptp {:.1} ms", quantile(&ours, 0.5) * 1e3, quantile(&stock, 0.5) * 1e3);
+    vec![Figure::of_ratio(
+        "CNI ADD's time, against ptp with host-local",
+        Ratio::of(&ours, &stock),
+        Bound::AtMost(1.0),
+    )]
 }
 
-pub fn policies_and_services(rounds: u16) -> Vec<Figure> {
+/// What the firewall adds to each packet. The entry that allows the client is the last.
+pub fn large_policies(time: Duration) -> Vec<Figure> {
+    const PORT: u16 = 30_000;
+    let test = Test::start();
+    let names = ["open", "ports", "ranges", "blocks"];
+    let [client] = test.pods([pod("client").path(Path::Overlay)]).map(|pod| pinned(&pod, ""));
+    let servers =
+        test.pods(names.map(|name| pod(name).on(1).path(Path::Overlay))).map(|pod| pinned(&pod, ""));
+    let ports = |width: u16| -> Vec<_> {
+        let range = |start: u16| json!({"port": start, "endPort": start + width});
+        (0..5000).rev().map(|index| range(PORT - 4 * index)).collect()
+    };
+    let blocks = (0..4999_u32).map(|index| std::net::Ipv4Addr::from(0xc612_0000 + 2 * index).into());
+    let blocks = blocks.chain([client.address()]).map(|address| {
+        json!({"ipBlock": {"cidr": format!("{address}/{}", if address.is_ipv4() { 32 } else { 128 })}})
+    });
+    let rules =
+        [json!({"ports": ports(0)}), json!({"ports": ports(1)}), json!({"from": blocks.collect::<Vec<_>>()})];
+    for server in &servers {
+        server.start(&[LOAD, "load", "serve", &server.at(PORT).to_string()]);
+        server.await_listener(PORT);
+    }
+    for (server, rule) in servers[1..].iter().zip(rules) {
+        let selector = json!({"matchLabels": {"pod": server.name}});
+        test.policy(&server.name, json!({"podSelector": selector}));
+        client.await_failure(server.at(PORT), "ETIMEDOUT");
+        test.policy(&server.name, json!({"podSelector": selector, "ingress": [rule]}));
+        eventually("the large policy to apply", || {
+            let attempt =
+                client.run(&["timeout", "1", LOAD, "load", "sweep", &server.at(PORT).to_string(), "1"]);
+            check(attempt.status == 0, attempt)
+        });
+    }
+    let rates = take_turns(servers.len(), time, |index, _| {
+        load(&client, &format!("exchange {} 1000", servers[index].at(PORT))).rate
+    });
+    let figure = |index: usize| {
+        let title = format!("An overlay round trip under a policy of 5,000 {}, against none", names[index]);
+        Figure::of_ratio(&title, Ratio::of(&rates[0], &rates[index]), Bound::AtMost(1.05))
+    };
+    (1..servers.len()).map(figure).collect()
+}
+
+pub fn policies_and_services(time: Duration) -> Vec<Figure> {
     let test = Test::start();
     let stage = Stage::set(&test, TOOLBOX, &[Network::Lane], &[Placement::Across]);
     let [client, server] = stage.casts[&Network::Lane].across();
+    let (port, script) = CONNECT.server;
+    stage.serve(port, script);
     let measure = || {
-        await_quiet(&stage);
+        stage.await_quiet();
         // A machine's speed drifts between the two halves. Round trips, which no rule touches, gauge that.
-        let rate = |workload| compare(&stage, workload, Placement::Across, 1).series[&Network::Lane].median();
-        quantile(&(0..rounds).map(|_| rate(&CONNECT) / rate(&PING_PONG)).collect::<Vec<_>>(), 0.5)
+        let turn = |index: usize, _| {
+            load(client, &format!("exchange {} {}", server.at(port), ["1000", "150 --reconnect"][index])).rate
+        };
+        let rates = take_turns(2, time, turn);
+        Ratio::of(&rates[1], &rates[0])
     };
     let before = measure();
 
     let selector = json!({"matchLabels": {"pod": server.name}});
     let allow = |port: u16| json!({"podSelector": selector, "ingress": [{"ports": [{"port": port}]}]});
-    test.policy("benchmark", allow(CONNECT.server.0));
+    test.policy("benchmark", allow(port));
     in_parallel(0..4, |part| {
         for port in (20_000 + part..21_000).step_by(4) {
             test.policy(&format!("policy-{port}"), allow(port));
@@ -54,20 +106,11 @@ pub fn policies_and_services(rounds: u16) -> Vec<Figure> {
     let after = measure();
 
     let title = "Connection rate with 1,000 policies and 1,000 Services, against none";
-    vec![Figure::new(title, after / before, "x", Bound::AtLeast(0.95))]
+    let ratio = Ratio { value: after.value / before.value, margin: after.margin.hypot(before.margin) };
+    vec![Figure::of_ratio(title, ratio, Bound::AtLeast(0.95))]
 }
 
-/// Waits until kube-proxy and the controllers have caught up.
-fn await_quiet(stage: &Stage) {
-    within(3 * PATIENCE, "the nodes to be quiet", || {
-        let before = stage.cpu_seconds();
-        std::thread::sleep(Duration::from_secs(1));
-        let busy = stage.cpu_seconds() - before;
-        check(busy < 0.5, format_args!("{busy:.2} cores are busy"))
-    });
-}
-
-pub fn idle(_rounds: u16) -> Vec<Figure> {
+pub fn idle(_: Duration) -> Vec<Figure> {
     let test = Test::start();
     let [node] = test.pods([node_shell(0)]);
     test.many_pods((0..110).map(|number| pod(&format!("idle-{number}"))));

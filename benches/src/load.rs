@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::{ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -13,11 +13,20 @@ use hostlane_e2e::in_parallel;
 use nix::poll::PollTimeout;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
-use crate::measure::{Sample, quantile};
+use crate::measure::Sample;
+use crate::ratio::quantile;
 
 const MESSAGE: usize = 32;
+/// What iperf3 writes at a time.
+const BLOCK: usize = 128 << 10;
 /// A message that starts so asks the server to close, which spares the client's ports TIME_WAIT.
 const LAST: u8 = b'.';
+/// As large as QUIC sends on any path.
+const DATAGRAM: usize = 1200;
+/// Datagrams in flight, which the receiver's buffer holds without loss.
+const WINDOW: usize = 32;
+/// Asks for the address of bench.test.
+const QUERY: &[u8] = b"hl\x01\0\0\x01\0\0\0\0\0\0\x05bench\x04test\0\0\x01\0\x01";
 
 #[derive(Subcommand)]
 pub enum Load {
@@ -29,7 +38,16 @@ pub enum Load {
         /// Wait in accept, and serve one connection at a time.
         #[arg(long)]
         blocking: bool,
+        /// Also answer datagrams.
+        #[arg(long)]
+        udp: bool,
     },
+    /// Read each connection to its end.
+    Sink { address: SocketAddr },
+    /// Send `count` blocks to a sink. The rate is in Gbit/s.
+    Stream { address: SocketAddr, count: usize },
+    /// Make `count` exchanges over UDP.
+    Udp { address: SocketAddr, count: usize, kind: Datagrams },
     /// Make `count` exchanges.
     Exchange {
         address: SocketAddr,
@@ -59,16 +77,36 @@ pub enum Protocol {
     Memcached,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Datagrams {
+    Echo,
+    /// A window of full datagrams, of which the last is answered. The rate is in Gbit/s.
+    Stream,
+    /// A DNS query from a new socket, as a stub resolver sends it.
+    Query,
+}
+
 impl Load {
     pub fn run(self) -> Result<()> {
         let sample = match self {
             Self::Serve { address, blocking: true, .. } => return serve_blocking(address),
-            Self::Serve { address, ports, .. } => return serve_by_epoll(address, ports),
+            Self::Serve { address, ports, udp, .. } => {
+                if udp {
+                    let socket = UdpSocket::bind(address)?;
+                    std::thread::spawn(move || serve_datagrams(&socket));
+                }
+                return serve_by_epoll(address, ports);
+            }
+            Self::Sink { address } => return sink(address),
+            Self::Stream { address, count } => stream(address, count)?,
+            Self::Udp { address, count, kind } => exchange_datagrams(address, count, kind)?,
             Self::Exchange { address, count, clients, protocol, reconnect } => {
                 if protocol == Protocol::Memcached {
                     let set = format!("set key 0 0 {MESSAGE}\r\n{}\r\n", "v".repeat(MESSAGE));
                     ask(&mut TcpStream::connect(address)?, set.as_bytes(), b"STORED\r\n")?;
                 }
+                // What a process pays for its first connection has a row of its own.
+                exchange(address, 1, protocol, reconnect)?;
                 let began = Instant::now();
                 let each =
                     in_parallel(0..clients, |_| exchange(address, count / clients, protocol, reconnect));
@@ -96,8 +134,7 @@ impl Load {
 }
 
 fn summarise(seconds: &[f64], elapsed: Duration) -> Sample {
-    let operations = seconds.len() as f64;
-    Sample { operations, rate: operations / elapsed.as_secs_f64(), p99: Some(quantile(seconds, 0.99)) }
+    Sample { rate: seconds.len() as f64 / elapsed.as_secs_f64(), p99: Some(quantile(seconds, 0.99)) }
 }
 
 fn timed(count: usize, mut operation: impl FnMut() -> Result<()>) -> Result<Vec<f64>> {
@@ -135,6 +172,65 @@ fn exchange(address: SocketAddr, count: usize, protocol: Protocol, reconnect: bo
         ensure!(stream.read(&mut [0])? == 0, "the server did not close");
         Ok(())
     })
+}
+
+fn stream(address: SocketAddr, count: usize) -> Result<Sample> {
+    let (mut stream, block) = (TcpStream::connect(address)?, vec![1; BLOCK]);
+    let mut send = |count| (0..count).try_for_each(|_| stream.write_all(&block));
+    // The window and the buffers grow during these.
+    send(count / 4)?;
+    let began = Instant::now();
+    send(count)?;
+    Ok(Sample { rate: (count * BLOCK) as f64 * 8e-9 / began.elapsed().as_secs_f64(), p99: None })
+}
+
+fn sink(address: SocketAddr) -> Result<()> {
+    let mut block = vec![0; BLOCK];
+    for stream in TcpListener::bind(address)?.incoming() {
+        let mut stream = stream?;
+        while stream.read(&mut block)? > 0 {}
+    }
+    Ok(())
+}
+
+fn exchange_datagrams(address: SocketAddr, count: usize, kind: Datagrams) -> Result<Sample> {
+    let open = || -> Result<_> {
+        let socket = UdpSocket::bind(if address.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
+        socket.set_read_timeout(Some(Duration::from_secs(5)))?;
+        socket.connect(address)?;
+        Ok(socket)
+    };
+    let (mut socket, mut reply) = (open()?, [0; 512]);
+    let began = Instant::now();
+    let times = timed(count, || {
+        match kind {
+            Datagrams::Echo => socket.send(&[LAST; MESSAGE])?,
+            Datagrams::Stream => {
+                (1..WINDOW).try_for_each(|_| socket.send(&[0; DATAGRAM]).map(drop))?;
+                socket.send(&[LAST; DATAGRAM])?
+            }
+            Datagrams::Query => {
+                socket = open()?;
+                socket.send(QUERY)?
+            }
+        };
+        socket.recv(&mut reply)?;
+        ensure!(kind != Datagrams::Query || reply[7] == 1, "the reply holds no address");
+        Ok(())
+    })?;
+    let sample = summarise(&times, began.elapsed());
+    let stream = Sample { rate: sample.rate * (WINDOW * DATAGRAM) as f64 * 8e-9, p99: None };
+    Ok(if kind == Datagrams::Stream { stream } else { sample })
+}
+
+fn serve_datagrams(socket: &UdpSocket) -> Result<()> {
+    let mut datagram = [0; DATAGRAM];
+    loop {
+        let (_, sender) = socket.recv_from(&mut datagram)?;
+        if datagram[0] == LAST {
+            socket.send_to(&datagram[..MESSAGE], sender)?;
+        }
+    }
 }
 
 /// Returns whether the connection stays open.

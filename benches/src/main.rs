@@ -4,6 +4,7 @@ mod chart;
 mod costs;
 mod load;
 mod measure;
+mod ratio;
 mod report;
 mod revocation;
 mod shapes;
@@ -12,6 +13,7 @@ mod stage;
 mod workloads;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{Args, Parser};
@@ -19,12 +21,13 @@ use hostlane_e2e::{TOOLBOX, Test, in_repository};
 
 use crate::measure::{Figure, Placement, compare};
 use crate::report::Report;
-use crate::stage::{Network, Stage};
+use crate::stage::{Network, Stage, on_the_lab};
+use crate::workloads::Route;
 
 #[derive(Parser)]
 #[command(version, about)]
 enum Command {
-    /// Run iperf3, redis-benchmark and a ping-pong between two nodes, and print one table.
+    /// Run a TCP stream, redis-benchmark and a ping-pong between two nodes, and print one table.
     Demo,
     /// Run the benchmarks, and write JSON, tables and charts.
     Run(Run),
@@ -37,9 +40,9 @@ enum Command {
 struct Run {
     /// Run only the benchmarks whose names contain one of these.
     filters: Vec<String>,
-    /// How many times each network takes its turn.
-    #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u16).range(1..100))]
-    rounds: u16,
+    /// How long a benchmark may go on taking turns while its ratios are imprecise.
+    #[arg(long, default_value_t = 40)]
+    seconds: u64,
     /// The folder for the results.
     #[arg(long, default_value = "target/bench")]
     out: PathBuf,
@@ -48,13 +51,14 @@ struct Run {
     publish: bool,
 }
 
-type Benchmark = fn(u16) -> Vec<Figure>;
+type Benchmark = fn(Duration) -> Vec<Figure>;
 
 /// Those that leave the cluster busy for a while come last.
-const OTHERS: [(&str, Benchmark); 5] = [
+const OTHERS: [(&str, Benchmark); 6] = [
     ("revocation", revocation::measure),
     ("neighbour-deny", revocation::beside_large_objects),
     ("cni-add", costs::cni_add),
+    ("large-policies", costs::large_policies),
     ("idle", costs::idle),
     ("policies-and-services", costs::policies_and_services),
 ];
@@ -72,9 +76,10 @@ fn demo() -> Result<()> {
     let stage =
         Stage::set(&test, TOOLBOX, &[Network::Host, Network::Overlay, Network::Lane], &[Placement::Across]);
     let chosen =
-        workloads::ALL.iter().filter(|workload| ["iperf3", "redis", "ping-pong"].contains(&workload.name));
-    let comparisons: Vec<_> =
-        chosen.map(|workload| compare(&stage, workload, Placement::Across, 21)).collect();
+        workloads::ALL.iter().filter(|workload| ["tcp-stream", "redis", "ping-pong"].contains(&workload.name));
+    let comparisons: Vec<_> = chosen
+        .map(|workload| compare(&stage, workload, Placement::Across, Duration::from_secs(10)))
+        .collect();
     println!("\n{}", report::demo(&comparisons));
     ensure!(
         comparisons.iter().all(|comparison| comparison.lane_share() > 0.99),
@@ -97,10 +102,13 @@ fn run(options: &Run) -> Result<()> {
         ensure!(known, "no benchmark's name contains '{filter}'; they are: {}", names.join(", "));
     }
 
-    let mut report = Report::new();
+    let (mut report, time) = (Report::new(), Duration::from_secs(options.seconds));
     for image in [TOOLBOX, workloads::APPS] {
-        let chosen: Vec<_> =
-            workloads::ALL.iter().filter(|each| each.image == image && wanted(each.name)).collect();
+        let chosen: Vec<_> = workloads::ALL
+            .iter()
+            .filter(|each| each.image == image && wanted(each.name))
+            .filter(|each| each.route != Route::WithoutOffload || on_the_lab())
+            .collect();
         if chosen.is_empty() {
             continue;
         }
@@ -113,7 +121,7 @@ fn run(options: &Run) -> Result<()> {
             let placements = workload.placements.iter();
             report
                 .comparisons
-                .extend(placements.map(|&placement| compare(&stage, workload, placement, options.rounds)));
+                .extend(placements.map(|&placement| compare(&stage, workload, placement, time)));
             report.write(&options.out)?;
         }
     }
@@ -124,13 +132,15 @@ fn run(options: &Run) -> Result<()> {
     }
     for (name, benchmark) in OTHERS.into_iter().filter(|(name, _)| wanted(name)) {
         eprintln!("{name}");
-        report.figures.extend(benchmark(options.rounds));
+        report.figures.extend(benchmark(time));
         report.write(&options.out)?;
     }
 
     println!("\n{}\nJSON and charts are in {}.", report.tables(), options.out.display());
+    let published = Report::published(&in_repository("docs"))?;
+    report.regressions(&published).for_each(|line| println!("{line}"));
     if options.publish {
-        report.publish(&in_repository("docs"))?;
+        report.publish(published, &in_repository("docs"))?;
     }
     Ok(())
 }

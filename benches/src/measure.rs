@@ -1,11 +1,17 @@
-//! Interleaved rounds, and what is made of them.
+//! Interleaved turns, and what is kept of them.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use crate::ratio::{Ratio, quantile};
 use crate::stage::{Network, Stage};
-use crate::workloads::{FRESH_ROUNDS, Route, Workload};
+use crate::workloads::{Route, Turn, Workload};
+
+const ROUNDS: std::ops::RangeInclusive<u16> = 30..=400;
+/// Rounds end early once every ratio is known this well.
+const MARGIN: f64 = 0.0125;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -23,37 +29,20 @@ impl Placement {
 /// One turn of a workload, as its client reports it.
 #[derive(Serialize, Deserialize)]
 pub struct Sample {
-    pub operations: f64,
     pub rate: f64,
     /// In seconds.
     pub p99: Option<f64>,
 }
 
 /// All turns of one network.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Series {
-    pub rates: Vec<f64>,
-    pub p99_seconds: Vec<f64>,
-    pub operations: f64,
-    pub cpu_seconds: f64,
-    /// What the kernel counted in the client's own network namespace.
+    pub median: f64,
+    pub p99_seconds: Option<f64>,
+    /// Against each other network.
+    pub ratios: BTreeMap<Network, Ratio>,
+    /// What the kernel counted on the client's own interface.
     pub interface_bytes: u64,
-    pub connections: u64,
-}
-
-impl Series {
-    pub fn median(&self) -> f64 {
-        quantile(&self.rates, 0.5)
-    }
-
-    /// Half the interquartile range, as a share of the median.
-    pub fn spread(&self) -> f64 {
-        (quantile(&self.rates, 0.75) - quantile(&self.rates, 0.25)) / 2.0 / self.median()
-    }
-
-    pub fn cpu_per_operation(&self) -> f64 {
-        self.cpu_seconds / self.operations
-    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -62,15 +51,14 @@ pub struct Comparison {
     pub title: String,
     pub unit: String,
     pub placement: Placement,
+    pub rounds: usize,
     pub targets: Vec<(Network, f64)>,
     pub series: BTreeMap<Network, Series>,
 }
 
 impl Comparison {
-    /// The median of the rounds' ratios, in which a machine that slows for a while cancels out.
-    pub fn ratio(&self, network: Network, baseline: Network) -> Option<f64> {
-        let pairs = self.series.get(&network)?.rates.iter().zip(&self.series.get(&baseline)?.rates);
-        Some(quantile(&pairs.map(|(rate, baseline)| rate / baseline).collect::<Vec<_>>(), 0.5))
+    pub fn ratio(&self, network: Network, baseline: Network) -> Option<Ratio> {
+        self.series.get(&network)?.ratios.get(&baseline).copied()
     }
 
     /// How much of the lane client's traffic bypassed its interface, going by what the overlay's sent through.
@@ -86,6 +74,8 @@ impl Comparison {
 pub struct Figure {
     pub title: String,
     pub value: f64,
+    /// Half the 95% confidence interval.
+    pub margin: Option<f64>,
     pub unit: String,
     pub target: Bound,
 }
@@ -100,61 +90,83 @@ pub enum Bound {
 impl Figure {
     pub fn new(title: &str, value: f64, unit: &str, target: Bound) -> Self {
         eprintln!("  {title}: {value:.2} {unit}");
-        Self { title: title.into(), value, unit: unit.into(), target }
+        Self { title: title.into(), value, margin: None, unit: unit.into(), target }
+    }
+
+    pub fn of_ratio(title: &str, ratio: Ratio, target: Bound) -> Self {
+        Self { margin: Some(ratio.value * ratio.margin), ..Self::new(title, ratio.value, "x", target) }
     }
 }
 
-/// By nearest rank.
-pub fn quantile(values: &[f64], share: f64) -> f64 {
-    let mut sorted = values.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    sorted[((sorted.len() - 1) as f64 * share).round() as usize]
+/// Gives each contestant a turn per round, in a new order each time, until the ratios to the first are
+/// precise or the time is up. Round 0 only warms up. Returns each contestant's rates.
+pub fn take_turns(count: usize, time: Duration, mut turn: impl FnMut(usize, u16) -> f64) -> Vec<Vec<f64>> {
+    let (mut order, mut random) = (Vec::from_iter(0..count), fastrand::Rng::with_seed(1));
+    let mut rates = vec![Vec::new(); count];
+    (0..count).for_each(|contestant| _ = turn(contestant, 0));
+    let began = Instant::now();
+    for round in 1..=*ROUNDS.end() {
+        random.shuffle(&mut order);
+        order.iter().for_each(|&contestant| rates[contestant].push(turn(contestant, round)));
+        let precise = || rates.iter().all(|each| Ratio::of(each, &rates[0]).margin <= MARGIN);
+        if ROUNDS.contains(&round) && (began.elapsed() > time || precise()) {
+            break;
+        }
+    }
+    rates
 }
 
-/// Gives each network a turn per round, starting with a different one each time. Round 0 only warms up.
-pub fn compare(stage: &Stage, workload: &Workload, placement: Placement, rounds: u16) -> Comparison {
-    eprint!("{:48}", format!("{}, {}", workload.title, placement.name()));
+pub fn compare(stage: &Stage, workload: &Workload, placement: Placement, time: Duration) -> Comparison {
+    eprint!("{:52}", format!("{}, {}", workload.title, placement.name()));
     let (port, script) = workload.server;
     stage.serve(port, script);
+    let _offload = (workload.route == Route::WithoutOffload).then(|| stage.disable_tunnel_offload());
     let address = |network| match (workload.route, network) {
-        (Route::Direct | Route::Fresh, _) => Some(stage.casts[&network].server.at(port)),
-        (Route::Service, Network::Routed) | (Route::OptedOut, Network::Host | Network::Routed) => None,
+        (Route::Service, Network::Routed) => None,
         (Route::Service, _) => Some(stage.service(network, port)),
-        (Route::OptedOut, _) => Some(stage.casts[&Network::Overlay].server.at(port)),
+        (Route::OptedOut, Network::Lane) => Some(stage.casts[&Network::Overlay].at(port)),
+        _ => Some(stage.casts[&network].at(port)),
     };
-    let mut order: Vec<_> =
-        stage.casts.keys().filter_map(|&network| Some((network, address(network)?))).collect();
-    let mut all = BTreeMap::<Network, Series>::new();
-    let rounds = if workload.route == Route::Fresh { rounds.min(FRESH_ROUNDS) } else { rounds };
-    for round in 0..=rounds {
-        for &(network, address) in &order {
-            let client = &stage.casts[&network].clients[&placement];
-            let (before, cpu_before) = (client.counters(), stage.cpu_seconds());
-            let sample = (workload.turn)(client, address, round);
-            let (cpu_after, after) = (stage.cpu_seconds(), client.counters());
-            if round > 0 {
-                let series = all.entry(network).or_default();
-                series.rates.push(sample.rate);
-                series.p99_seconds.extend(sample.p99);
-                series.operations += sample.operations;
-                series.cpu_seconds += cpu_after - cpu_before;
-                series.interface_bytes += after.bytes - before.bytes;
-                series.connections += after.connections - before.connections;
-            }
+    let (networks, addresses): (Vec<_>, Vec<_>) =
+        stage.casts.keys().filter_map(|&network| Some((network, address(network)?))).unzip();
+    let client = |index: usize| &stage.casts[&networks[index]].clients[&placement];
+
+    let (mut bytes, mut tails) = (vec![0; networks.len()], vec![Vec::new(); networks.len()]);
+    let rates = take_turns(networks.len(), time, |index, round| {
+        let (network, address) = (networks[index], addresses[index]);
+        let server = &stage.casts[&network].server;
+        let sample = (workload.turn)(&Turn { network, client: client(index), server, address, round });
+        match round {
+            0 => bytes[index] = client(index).counters().bytes,
+            _ => tails[index].extend(sample.p99),
         }
-        order.rotate_left(1);
-        eprint!(".");
-    }
-    let medians = all
+        sample.rate
+    });
+
+    let summarise = |index: usize| Series {
+        median: quantile(&rates[index], 0.5),
+        p99_seconds: (!tails[index].is_empty()).then(|| quantile(&tails[index], 0.5)),
+        ratios: networks
+            .iter()
+            .zip(&rates)
+            .map(|(&other, its)| (other, Ratio::of(&rates[index], its)))
+            .collect(),
+        interface_bytes: client(index).counters().bytes - bytes[index],
+    };
+    let series: BTreeMap<_, _> =
+        (0..networks.len()).map(|index| (networks[index], summarise(index))).collect();
+    let ratios = series
         .iter()
-        .map(|(network, series)| format!("{} {}", network.name(), crate::report::number(series.median())));
-    eprintln!(" {} {}", medians.collect::<Vec<_>>().join(", "), workload.unit);
+        .skip(1)
+        .map(|(network, its)| format!("{} {}", network.name(), its.ratios[&networks[0]]));
+    eprintln!("{}", ratios.collect::<Vec<_>>().join(", "));
     Comparison {
         name: workload.name.into(),
         title: workload.title.into(),
         unit: workload.unit.into(),
         placement,
+        rounds: rates[0].len(),
         targets: workload.targets.to_vec(),
-        series: all,
+        series,
     }
 }

@@ -7,10 +7,13 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::chart;
-use crate::measure::{Bound, Comparison, Figure, Placement, Series, quantile};
+use crate::measure::{Bound, Comparison, Figure, Placement};
 use crate::stage::Network;
 use crate::workloads;
 
+const VERSION: u32 = 2;
+/// A ratio that falls further than this below the published one is reported.
+const TOLERANCE: f64 = 0.03;
 const RESULTS: &str = "results.json";
 const MARKERS: [&str; 2] = ["<!-- hostlane-bench: begin -->\n", "<!-- hostlane-bench: end -->"];
 
@@ -33,7 +36,7 @@ impl Report {
             model.map_or(std::env::consts::ARCH, |(_, model)| model),
             read("/proc/sys/kernel/osrelease").split('.').take(2).collect::<Vec<_>>().join("."),
         );
-        Self { version: 1, machine, comparisons: Vec::new(), figures: Vec::new() }
+        Self { version: VERSION, machine, comparisons: Vec::new(), figures: Vec::new() }
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {
@@ -45,12 +48,8 @@ impl Report {
         let persistent =
             |row: &Comparison| row.targets.iter().any(|&(network, _)| network == Network::Routed);
         let charts = [
-            ("persistent.svg", "Persistent connections", across(&persistent)),
-            (
-                "setup.svg",
-                "Short connections",
-                across(&|row| !persistent(row) && row.series.contains_key(&Network::Host)),
-            ),
+            ("persistent.svg", "Established flows", across(&persistent)),
+            ("setup.svg", "Short connections", across(&|row| !persistent(row))),
         ];
         for (file, title, rows) in charts.iter().filter(|(_, _, rows)| !rows.is_empty()) {
             fs::write(folder.join(file), chart::bars(title, rows))?;
@@ -58,18 +57,33 @@ impl Report {
         Ok(())
     }
 
+    pub fn published(docs: &Path) -> Result<Self> {
+        let Ok(bytes) = fs::read(docs.join("performance").join(RESULTS)) else { return Ok(Self::new()) };
+        serde_json::from_slice(&bytes).context("the published results are damaged")
+    }
+
+    pub fn regressions<'a>(&'a self, earlier: &'a Self) -> impl Iterator<Item = String> + 'a {
+        let cells = self.comparisons.iter().flat_map(|row| [(row, Network::Overlay), (row, Network::Lane)]);
+        cells.filter_map(|(row, network)| {
+            let old = earlier
+                .comparisons
+                .iter()
+                .find(|old| old.name == row.name && old.placement == row.placement)?;
+            let (now, was) = (row.ratio(network, Network::Host)?, old.ratio(network, Network::Host)?);
+            let what = format!("{}, {}, {}", row.title, row.placement.name(), network.name());
+            (now.value < was.value * (1.0 - TOLERANCE))
+                .then(|| format!("Slower than published: {what}: {now}, from {was}"))
+        })
+    }
+
     /// Replaces the tables of performance.md, and the results and charts in the folder beside it.
-    pub fn publish(mut self, docs: &Path) -> Result<()> {
+    pub fn publish(mut self, mut earlier: Self, docs: &Path) -> Result<()> {
         let (folder, page) = (docs.join("performance"), docs.join("performance.md"));
-        if let Ok(earlier) = fs::read(folder.join(RESULTS)) {
-            let mut earlier: Self =
-                serde_json::from_slice(&earlier).context("the published results are damaged")?;
-            earlier.comparisons.retain(|old| self.comparisons.iter().all(|new| new.name != old.name));
-            earlier.figures.retain(|old| self.figures.iter().all(|new| new.title != old.title));
-            self.comparisons.append(&mut earlier.comparisons);
-            self.figures.append(&mut earlier.figures);
-            self.comparisons.sort_by_key(|row| workloads::ALL.iter().position(|each| each.name == row.name));
-        }
+        earlier.comparisons.retain(|old| self.comparisons.iter().all(|new| new.name != old.name));
+        earlier.figures.retain(|old| self.figures.iter().all(|new| new.title != old.title));
+        self.comparisons.append(&mut earlier.comparisons);
+        self.figures.append(&mut earlier.figures);
+        self.comparisons.sort_by_key(|row| workloads::ALL.iter().position(|each| each.name == row.name));
         let text = fs::read_to_string(&page).with_context(|| format!("cannot read {}", page.display()))?;
         let parts =
             text.split_once(MARKERS[0]).and_then(|(head, rest)| Some((head, rest.split_once(MARKERS[1])?.1)));
@@ -90,8 +104,8 @@ impl Report {
             let rows = self.comparisons.iter().filter(|row| row.placement == placement).map(rates);
             let header = [
                 "Workload",
-                "Unit",
                 "Host",
+                "Host again",
                 "Routed",
                 "Overlay",
                 "Lane",
@@ -100,18 +114,12 @@ impl Report {
             ];
             section(title, &header, rows.collect());
         }
-        let across = || self.comparisons.iter().filter(|row| row.placement == Placement::Across);
-        let header = ["Workload", "Host", "Routed", "Overlay", "Lane"];
-        let microseconds = |row: &Comparison, seconds: fn(&Series) -> f64| {
-            [vec![row.title.clone()], cells(row, |series| number(seconds(series) * 1e6))].concat()
-        };
-        // A handful of first connections takes less than one tick of the CPU's clock.
-        let timed = across().filter(|row| row.series[&Network::Lane].cpu_seconds > 0.5);
-        let cpu = timed.map(|row| microseconds(row, Series::cpu_per_operation));
-        section("CPU per operation or per Gbit, in µs", &header, cpu.collect());
-        let tails = across().filter(|row| !row.series[&Network::Lane].p99_seconds.is_empty());
-        let tails = tails.map(|row| microseconds(row, |series| quantile(&series.p99_seconds, 0.5)));
-        section("99th percentile of latency, in µs", &header, tails.collect());
+        let tails = self.comparisons.iter().filter(|row| row.placement == Placement::Across).filter_map(tail);
+        section(
+            "99th percentile of latency, in µs",
+            &["Workload", "Host", "Routed", "Overlay", "Lane"],
+            tails.collect(),
+        );
         section(
             "Revocation and overheads",
             &["Measure", "Result", "Target"],
@@ -121,8 +129,12 @@ impl Report {
     }
 }
 
-fn cells(row: &Comparison, cell: impl Fn(&Series) -> String) -> Vec<String> {
-    Network::ALL.iter().map(|network| row.series.get(network).map_or("-".into(), &cell)).collect()
+fn tail(row: &Comparison) -> Option<Vec<String>> {
+    row.series[&Network::Lane].p99_seconds?;
+    let cell = |network| row.series.get(&network).and_then(|series| series.p99_seconds);
+    let cells =
+        Network::COMPARED.map(|network| cell(network).map_or("-".into(), |seconds| number(seconds * 1e6)));
+    Some([row.title.clone()].into_iter().chain(cells).collect())
 }
 
 fn verdict(met: bool) -> &'static str {
@@ -132,21 +144,16 @@ fn verdict(met: bool) -> &'static str {
 fn rates(row: &Comparison) -> Vec<String> {
     let targets = row.targets.iter().filter_map(|&(baseline, least)| {
         let ratio = row.ratio(Network::Lane, baseline)?;
-        Some(format!("{ratio:.2}x {} ({least:.2}: {})", baseline.name(), verdict(ratio >= least)))
+        Some(format!("{ratio} of {} ({least:.2}: {})", baseline.name(), verdict(ratio.value >= least)))
     });
-    [
-        vec![row.title.clone(), row.unit.clone()],
-        cells(row, |series| format!("{} ±{:.0}%", number(series.median()), series.spread() * 100.0)),
-        vec![
-            if row.series.contains_key(&Network::Host) {
-                format!("{:.0}%", row.lane_share() * 100.0)
-            } else {
-                "-".into()
-            },
-            targets.collect::<Vec<_>>().join(", "),
-        ],
-    ]
-    .concat()
+    let ratio = |&network| row.ratio(network, Network::Host).map_or("-".into(), |ratio| ratio.to_string());
+    let carried = row.series[&Network::Overlay].interface_bytes > 10_000;
+    let share = if carried { format!("{:.0}%", row.lane_share() * 100.0) } else { "-".into() };
+    [row.title.clone(), format!("{} {}", number(row.series[&Network::Host].median), row.unit)]
+        .into_iter()
+        .chain(Network::ALL[1..].iter().map(ratio))
+        .chain([share, targets.collect::<Vec<_>>().join(", ")])
+        .collect()
 }
 
 fn figure(figure: &Figure) -> Vec<String> {
@@ -154,19 +161,17 @@ fn figure(figure: &Figure) -> Vec<String> {
         Bound::AtMost(bound) => ("at most", bound, figure.value <= bound),
         Bound::AtLeast(bound) => ("at least", bound, figure.value >= bound),
     };
-    let result = format!("{} {}", number(figure.value), figure.unit);
+    let margin = figure.margin.map_or(String::new(), |margin| format!(" ±{margin:.2}"));
+    let result = format!("{}{margin} {}", number(figure.value), figure.unit);
     vec![figure.title.clone(), result, format!("{words} {bound}: {}", verdict(met))]
 }
 
 pub fn demo(comparisons: &[Comparison]) -> String {
     let rows = comparisons.iter().map(|row| {
-        let rates = row.series.iter().map(|(&network, series)| {
-            format!(
-                "{} ({:.2}x)",
-                number(series.median()),
-                row.ratio(network, Network::Host).unwrap_or(f64::NAN)
-            )
-        });
+        let rates = row
+            .series
+            .values()
+            .map(|series| format!("{} ({:.2}x)", number(series.median), series.ratios[&Network::Host].value));
         let crossed = [Network::Overlay, Network::Lane]
             .map(|network| number(row.series[&network].interface_bytes as f64));
         [format!("{}, {}", row.title, row.unit)]
@@ -176,7 +181,7 @@ pub fn demo(comparisons: &[Comparison]) -> String {
             .collect()
     });
     table(&["Between two nodes", "Host network", "Overlay", "Lane", "Bytes via pod eth0"], rows.collect())
-        + "\nMedians of interleaved rounds. In brackets, the median of each round's ratio to the host network.\n\
+        + "\nMedians of interleaved rounds. In brackets, the ratio to the host network.\n\
            The last column is the kernel's count for the overlay client and the lane client: the lane bypasses it."
 }
 

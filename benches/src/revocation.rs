@@ -1,13 +1,14 @@
 //! From the start of an API write to the last dead socket.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hostlane_e2e::*;
 
-use crate::measure::{Bound, Figure, quantile};
+use crate::measure::{Bound, Figure};
+use crate::ratio::quantile;
 use crate::shapes::{self, Dimension, Shape};
 
-pub fn measure(_rounds: u16) -> Vec<Figure> {
+pub fn measure(_: Duration) -> Vec<Figure> {
     let test = Test::start();
     let [client, server] = test.pair();
     let crowd = Crowd::between(&client, &server);
@@ -37,7 +38,7 @@ pub fn measure(_rounds: u16) -> Vec<Figure> {
 }
 
 /// A deny in one namespace, written right after another has written objects as large as it may.
-pub fn beside_large_objects(_rounds: u16) -> Vec<Figure> {
+pub fn beside_large_objects(_: Duration) -> Vec<Figure> {
     let (test, tenant) = (Test::start(), Namespace::create());
     // On the overlay, the cut has to wait for the firewall.
     let [client, server] = test.pods([pod("client").path(Path::Overlay), pod("server").on(1).serving(80)]);

@@ -13,11 +13,16 @@ use crate::measure::Placement;
 pub const LOAD: &str = "/tmp/hostlane-bench";
 pub const GO_LOAD: &str = "/tmp/go-load";
 const ECHO_PORT: u16 = 15007;
+/// Shell for the last core. With both ends on it, a rate is the inverse of the CPU time that an operation
+/// costs. On two cores it would depend more on how soon an idle one wakes than on the network.
+const CORE: &str = "$(grep Cpus_allowed_list /proc/self/status | grep -oE '[0-9]+' | tail -1)";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Network {
     Host,
+    /// Other pods on the host network. How far they are from 1.0 shows what the benchmark can resolve.
+    Control,
     /// Veths from the stock ptp plugin and a route between the nodes, with no tunnel.
     Routed,
     Overlay,
@@ -25,7 +30,9 @@ pub enum Network {
 }
 
 impl Network {
-    pub const ALL: [Self; 4] = [Self::Host, Self::Routed, Self::Overlay, Self::Lane];
+    pub const ALL: [Self; 5] = [Self::Host, Self::Control, Self::Routed, Self::Overlay, Self::Lane];
+
+    pub const COMPARED: [Self; 4] = [Self::Host, Self::Routed, Self::Overlay, Self::Lane];
 
     /// Routed veths change the nodes' routes, which is done only to the lab's.
     pub fn available() -> Vec<Self> {
@@ -34,7 +41,7 @@ impl Network {
     }
 
     pub fn name(self) -> &'static str {
-        ["host", "routed", "overlay", "lane"][self as usize]
+        ["host", "host again", "routed", "overlay", "lane"][self as usize]
     }
 }
 
@@ -45,9 +52,15 @@ pub fn on_the_lab() -> bool {
 pub struct Cast {
     pub server: Pod,
     pub clients: BTreeMap<Placement, Pod>,
+    /// Added to every port, since the two sets of pods on the host network share their nodes' ports.
+    port_offset: u16,
 }
 
 impl Cast {
+    pub fn at(&self, port: u16) -> SocketAddr {
+        self.server.at(port + self.port_offset)
+    }
+
     /// The client and the server that are on different nodes.
     pub fn across(&self) -> [&Pod; 2] {
         [&self.clients[&Placement::Across], &self.server]
@@ -57,7 +70,7 @@ impl Cast {
 pub struct Stage<'a> {
     pub test: &'a Test,
     pub casts: BTreeMap<Network, Cast>,
-    nodes_share_a_kernel: bool,
+    shells: [Pod; 2],
     serving: Mutex<BTreeSet<u16>>,
 }
 
@@ -67,41 +80,39 @@ impl<'a> Stage<'a> {
             eprintln!("Loading {image}");
             lab("load", &[image.trim_start_matches("hostlane.test/").trim_end_matches(":dev")]).success();
         }
+        let shells = test.pods([0, 1].map(node_shell));
         if on_the_lab() {
-            forget_closed_connections_sooner();
+            shells.iter().for_each(prepare_node);
         }
         eprintln!("Starting pods on {} and {}", nodes()[0].name, nodes()[1].name);
-        let program =
-            std::fs::read(std::env::current_exe().expect("a path")).expect("this program is readable");
         let casts = in_parallel(networks, |&network| {
             let roles = placements.iter().map(|&placement| Some(placement)).chain([None]);
-            let mut pods = in_parallel(roles, |role| actor(test, image, network, role, &program));
+            let mut pods = in_parallel(roles, |role| actor(test, image, network, role));
             let server = pods.pop().expect("the server is last");
-            server.serve(ECHO_PORT);
-            for client in &pods {
+            let port_offset = if network == Network::Control { 10_000 } else { 0 };
+            let cast = Cast { server, clients: placements.iter().copied().zip(pods).collect(), port_offset };
+            cast.server.serve(cast.at(ECHO_PORT).port());
+            for client in cast.clients.values() {
                 let path = if network == Network::Lane { Path::Lane } else { Path::Overlay };
-                client.await_path(server.at(ECHO_PORT), path);
+                client.await_path(cast.at(ECHO_PORT), path);
             }
-            (network, Cast { server, clients: placements.iter().copied().zip(pods).collect() })
+            (network, cast)
         });
-        let casts: BTreeMap<_, _> = casts.into_iter().collect();
-        let [one, other] =
-            casts[&Network::Lane].across().map(|pod| pod.read("/proc/sys/kernel/random/boot_id"));
-        Self { test, casts, nodes_share_a_kernel: one == other, serving: Mutex::default() }
+        Self { test, casts: casts.into_iter().collect(), shells, serving: Mutex::default() }
     }
 
     /// Starts a server on every network, unless that port already has one. `script` gets its own address.
     pub fn serve(&self, port: u16, script: fn(SocketAddr) -> String) {
         if self.serving.lock().expect("no holder panics").insert(port) {
-            in_parallel(self.casts.values(), |Cast { server, .. }| {
-                server.start(&["sh", "-ec", &script(server.at(port))]);
-                server.await_listener(port);
+            in_parallel(self.casts.values(), |cast| {
+                cast.server.start(&["sh", "-ec", &script(cast.at(port))]);
+                cast.server.await_listener(cast.at(port).port());
             });
         }
     }
 
     pub fn add_go_program(&self) {
-        let program = compile_go("benches/src/load.go");
+        let program = compile_go("benches/go");
         let pods = self.casts.values().flat_map(|cast| cast.clients.values().chain([&cast.server]));
         in_parallel(pods, |pod| pod.write(GO_LOAD, &program));
     }
@@ -109,9 +120,11 @@ impl<'a> Stage<'a> {
     /// A ClusterIP in front of one network's server.
     pub fn service(&self, network: Network, port: u16) -> SocketAddr {
         let cast = &self.casts[&network];
-        let ports = [port, ECHO_PORT].map(|port| json!({"name": format!("tcp-{port}"), "port": port}));
+        let ports = [port, ECHO_PORT].map(
+            |port| json!({"name": format!("tcp-{port}"), "port": port, "targetPort": cast.at(port).port()}),
+        );
         let spec = json!({"selector": {"pod": cast.server.name}, "ports": ports});
-        let address = self.test.service(&format!("{}-{port}", network.name()), spec)[0];
+        let address = self.test.service(&format!("{}-{port}", cast.server.name), spec)[0];
         let path = if network == Network::Lane { Path::Lane } else { Path::Overlay };
         for client in cast.clients.values() {
             client.await_path(SocketAddr::new(address, ECHO_PORT), path);
@@ -119,36 +132,55 @@ impl<'a> Stage<'a> {
         SocketAddr::new(address, port)
     }
 
-    /// The time that all cores have spent on anything, the kernel's and hostlane's own work included.
-    pub fn cpu_seconds(&self) -> f64 {
-        let busy = |pod: &Pod| {
-            let stat = pod.read("/proc/stat");
+    /// As on a NIC that cannot segment tunnelled packets, which leaves that to the CPU.
+    pub fn disable_tunnel_offload(&self) -> Undo<'_> {
+        let set = |state: &str| {
+            let features = format!("tx-udp_tnl-segmentation {state} tx-udp_tnl-csum-segmentation {state}");
+            self.shells.iter().for_each(|shell| drop(shell.sh(&format!("ethtool -K eth0 {features}"))));
+        };
+        set("off");
+        Undo::by(move || set("on"))
+    }
+
+    /// Waits until kube-proxy and the controllers have caught up.
+    pub fn await_quiet(&self) {
+        let busy_seconds = |shell: &Pod| {
+            let stat = shell.read("/proc/stat");
             let ticks: Vec<f64> =
                 stat.split_whitespace().skip(1).take(7).filter_map(|cell| cell.parse().ok()).collect();
             (ticks.iter().sum::<f64>() - ticks[3] - ticks[4]) / 100.0
         };
-        self.casts[&Network::Lane].across().into_iter().skip(self.nodes_share_a_kernel.into()).map(busy).sum()
+        for shell in &self.shells {
+            within(3 * PATIENCE, "the nodes to be quiet", || {
+                let before = busy_seconds(shell);
+                std::thread::sleep(std::time::Duration::from_secs(1));
+                let busy = busy_seconds(shell) - before;
+                check(busy < 0.5, format_args!("{busy:.2} cores are busy"))
+            });
+        }
     }
 }
 
-/// A client, or the server if `role` is `None`. Clients keep to one core and servers to another, since
-/// where the scheduler puts the two would otherwise matter more than the network.
-fn actor(test: &Test, image: &str, network: Network, role: Option<Placement>, program: &[u8]) -> Pod {
+/// The same pod with the load generator, and with all that it runs on [`CORE`].
+pub fn pinned(pod: &Pod, wrapper: &str) -> Pod {
+    let pod = pod.under(&["sh", "-c", &format!(r#"exec {wrapper} taskset -c {CORE} "$@""#), "pin"]);
+    let program = std::env::current_exe().and_then(std::fs::read).expect("this program is readable");
+    pod.write(LOAD, program);
+    pod
+}
+
+/// A client, or the server if `role` is `None`.
+fn actor(test: &Test, image: &str, network: Network, role: Option<Placement>) -> Pod {
     let node = usize::from(role != Some(Placement::Across));
-    let name = format!("{}-{}", network.name(), role.map_or("server", Placement::name).replace(' ', "-"));
+    let name = format!("{}-{}", network.name(), role.map_or("server", Placement::name)).replace(' ', "-");
     let spec = pod(&name).on(node).container(json!({"image": image}));
     let [plain] = test.pods([match network {
-        Network::Host => spec.spec(json!({"hostNetwork": true})),
+        Network::Host | Network::Control => spec.spec(json!({"hostNetwork": true})),
         Network::Routed => spec.spec(node_shell(node).0["spec"].clone()).container(json!({"image": image})),
         Network::Overlay => spec.path(Path::Overlay),
         Network::Lane => spec,
     }]);
-    let pick = if role.is_some() { "head" } else { "tail" };
-    let unshare = if network == Network::Routed { "unshare --net" } else { "" };
-    let core = format!("grep Cpus_allowed_list /proc/self/status | grep -oE '[0-9]+' | {pick} -1");
-    let mut pod =
-        plain.under(&["sh", "-c", &format!(r#"exec {unshare} taskset -c "$({core})" "$@""#), "pin"]);
-    pod.write(LOAD, program);
+    let mut pod = pinned(&plain, if network == Network::Routed { "unshare --net" } else { "" });
     if network == Network::Routed {
         pod.addresses = vec![wire_routed(&pod, node)];
     }
@@ -177,10 +209,10 @@ fn wire_routed(pod: &Pod, node: usize) -> IpAddr {
     address.and_then(|address| address.parse().ok()).expect("ptp gives an address")
 }
 
-/// Kept for the usual 120 s, the short connections fill conntrack's table, whose size is the machine's.
-fn forget_closed_connections_sooner() {
-    for node in nodes() {
-        let setting = "net.netfilter.nf_conntrack_tcp_timeout_time_wait=30";
-        lab("node", &[&node.name, "sysctl", "-qw", setting]).success();
+/// The lab's nodes share the machine's cores, and its conntrack table, which short connections would fill.
+fn prepare_node(shell: &Pod) {
+    shell.sh("cd /proc/sys/net/netfilter; echo 5 >nf_conntrack_tcp_timeout_time_wait; echo 1 >nf_conntrack_udp_timeout");
+    for keeper in shell.processes("hostlane-keeper") {
+        shell.sh(&format!("taskset --all-tasks --pid --cpu-list {CORE} {keeper}"));
     }
 }

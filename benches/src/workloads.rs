@@ -1,8 +1,9 @@
-//! The workloads. A turn takes a second at most, so that the networks take many turns.
+//! The workloads. A turn takes some tens of milliseconds, so that the networks meet the same machine.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
-use hostlane_e2e::{LAUNCHER, Pod, TOOLBOX, Value};
+use hostlane_e2e::{LAUNCHER, Pod, TOOLBOX};
 
 use crate::measure::{Placement, Sample};
 use crate::stage::{GO_LOAD, LOAD, Network};
@@ -17,10 +18,17 @@ pub struct Workload {
     pub placements: &'static [Placement],
     pub server: Server,
     pub route: Route,
-    /// Takes the client, the address to dial and the number of the round.
-    pub turn: fn(&Pod, SocketAddr, u16) -> Sample,
+    pub turn: fn(&Turn) -> Sample,
     /// The least that the lane's rate should be, as a multiple of another network's.
     pub targets: &'static [(Network, f64)],
+}
+
+pub struct Turn<'a> {
+    pub network: Network,
+    pub client: &'a Pod,
+    pub server: &'a Pod,
+    pub address: SocketAddr,
+    pub round: u16,
 }
 
 /// A port, and the script that serves on it.
@@ -29,8 +37,8 @@ pub type Server = (u16, fn(SocketAddr) -> String);
 #[derive(Clone, Copy, PartialEq)]
 pub enum Route {
     Direct,
-    /// Directly, to ports that no earlier round has dialled.
-    Fresh,
+    /// Over links that cannot segment a tunnel's packets. It changes the nodes, so only the lab has it.
+    WithoutOffload,
     Service,
     /// The lane's client and the overlay's both dial the overlay's server.
     OptedOut,
@@ -41,15 +49,15 @@ const SETUP: &[(Network, f64)] = &[(Network::Overlay, 1.3), (Network::Host, 0.8)
 const NO_WORSE: &[(Network, f64)] = &[(Network::Overlay, 0.95)];
 const ACROSS: &[Placement] = &[Placement::Across];
 
-const SWEEP: u16 = 4;
-/// A pod has 32 lane ports, and each round of `connect-first` needs fresh ones.
-pub const FRESH_ROUNDS: u16 = 5;
 const EPOLL: Server = (15000, |address| format!("exec {LOAD} load serve {address}"));
+const UDP: Server = (15004, |address| format!("exec {LOAD} load serve {address} --udp"));
 const BLOCKING: Server = (15001, |address| format!("exec {LOAD} load serve {address} --blocking"));
-const MANY_PORTS: Server =
-    (16000, |address| format!("exec {LOAD} load serve {address} --ports {}", (FRESH_ROUNDS + 1) * SWEEP));
-const GO: Server = (15002, |address| format!("exec $(ls {LAUNCHER} 2>/dev/null) {GO_LOAD} serve {address}"));
-const IPERF3: Server = (15201, |address| format!("exec iperf3 --server --port {}", address.port()));
+const GO: Server = (15002, |address| format!("exec {} echo {address}", launched_go()));
+const DNS: Server = (15053, |address| {
+    let options = "--no-daemon --no-resolv --no-hosts --bind-interfaces --address /bench.test/192.0.2.1";
+    format!("exec dnsmasq {options} --listen-address {} --port {}", address.ip(), address.port())
+});
+const SINK: Server = (15201, |address| format!("exec {LOAD} load sink {address}"));
 const REDIS: Server =
     (15379, |address| format!("exec redis-server --protected-mode no --save '' --port {}", address.port()));
 const MEMCACHED: Server = (15211, |address| format!("exec memcached -u root -t 1 -p {}", address.port()));
@@ -89,7 +97,7 @@ pub const PING_PONG: Workload = Workload {
     placements: &[Placement::Across, Placement::Local],
     server: EPOLL,
     route: Route::Direct,
-    turn: |client, address, _| load(client, &format!("exchange {address} 2000")),
+    turn: |turn| turn.load("exchange", "1000"),
     targets: PERSISTENT,
 };
 
@@ -97,21 +105,30 @@ pub const CONNECT: Workload = Workload {
     name: "connect-serial",
     title: "connect, one at a time",
     unit: "connections/s",
-    turn: |client, address, _| load(client, &format!("exchange {address} 500 --reconnect")),
+    turn: |turn| turn.load("exchange", "150 --reconnect"),
     targets: SETUP,
     ..PING_PONG
 };
 
 const REQUESTS: Workload = Workload { unit: "requests/s", placements: ACROSS, ..PING_PONG };
 
+const STREAM: Workload = Workload {
+    name: "tcp-stream",
+    title: "TCP stream",
+    unit: "Gbit/s",
+    server: SINK,
+    turn: |turn| turn.load("stream", "400"),
+    ..PING_PONG
+};
+
 pub const ALL: &[Workload] = &[
+    STREAM,
     Workload {
-        name: "iperf3",
-        title: "iperf3, one stream",
-        unit: "Gbit/s",
-        server: IPERF3,
-        turn: iperf3,
-        ..PING_PONG
+        name: "tcp-stream-no-offload",
+        title: "TCP stream, no tunnel offload",
+        placements: ACROSS,
+        route: Route::WithoutOffload,
+        ..STREAM
     },
     PING_PONG,
     Workload {
@@ -119,30 +136,28 @@ pub const ALL: &[Workload] = &[
         title: "redis-benchmark GET",
         unit: "requests/s",
         server: REDIS,
-        turn: |client, address, _| redis(client, address, 8000, true),
+        turn: |turn| redis(turn, 2500, true),
         ..PING_PONG
     },
     Workload {
         name: "memcached",
         title: "memcached get",
         server: MEMCACHED,
-        turn: |client, address, _| {
-            load(client, &format!("exchange {address} 6400 --clients 8 --protocol memcached"))
-        },
+        turn: |turn| turn.load("exchange", "1200 --clients 8 --protocol memcached"),
         ..REQUESTS
     },
     Workload {
         name: "nginx-1k",
         title: "nginx, 1 KB",
         server: NGINX,
-        turn: |client, address, _| ab(client, 2500, &format!("http://{address}/1k")),
+        turn: |turn| ab(turn.client, 500, &format!("http://{}/1k", turn.address)),
         ..REQUESTS
     },
     Workload {
         name: "nginx-1m",
         title: "nginx, 1 MB",
         server: NGINX,
-        turn: |client, address, _| ab(client, 150, &format!("http://{address}/1m")),
+        turn: |turn| ab(turn.client, 40, &format!("http://{}/1m", turn.address)),
         ..REQUESTS
     },
     Workload {
@@ -153,12 +168,50 @@ pub const ALL: &[Workload] = &[
         turn: pgbench,
         ..REQUESTS
     },
+    Workload {
+        name: "udp-ping-pong",
+        title: "UDP, 32-byte ping-pong",
+        server: UDP,
+        turn: |turn| turn.load("udp", "1000 echo"),
+        ..PING_PONG
+    },
+    Workload {
+        name: "udp-stream",
+        title: "UDP, 1,200-byte datagrams",
+        unit: "Gbit/s",
+        server: UDP,
+        turn: |turn| turn.load("udp", "60 stream"),
+        ..REQUESTS
+    },
+    Workload {
+        name: "dns",
+        title: "DNS, a socket per query",
+        unit: "queries/s",
+        image: APPS,
+        server: DNS,
+        turn: |turn| turn.load("udp", "300 query"),
+        ..REQUESTS
+    },
+    Workload {
+        name: "go-http",
+        title: "Go HTTP, not annotated",
+        server: (15005, |address| format!("exec {GO_LOAD} http {address}")),
+        turn: |turn| turn.go(GO_LOAD, "get", 300),
+        ..REQUESTS
+    },
+    Workload {
+        name: "go-grpc",
+        title: "Go gRPC, not annotated",
+        server: (15006, |address| format!("exec {GO_LOAD} grpc {address}")),
+        turn: |turn| turn.go(GO_LOAD, "call", 200),
+        ..REQUESTS
+    },
     CONNECT,
     Workload {
         name: "connect-64",
         title: "connect, 64 at once",
         placements: ACROSS,
-        turn: |client, address, _| load(client, &format!("exchange {address} 1280 --reconnect --clients 64")),
+        turn: |turn| turn.load("exchange", "320 --reconnect --clients 64"),
         ..CONNECT
     },
     Workload {
@@ -174,7 +227,7 @@ pub const ALL: &[Workload] = &[
         name: "redis-reconnect",
         title: "redis, a connection per GET",
         server: REDIS,
-        turn: |client, address, _| redis(client, address, 600, false),
+        turn: |turn| redis(turn, 300, false),
         targets: SETUP,
         ..REQUESTS
     },
@@ -182,9 +235,7 @@ pub const ALL: &[Workload] = &[
         name: "memcached-reconnect",
         title: "memcached, a connection per get",
         server: MEMCACHED,
-        turn: |client, address, _| {
-            load(client, &format!("exchange {address} 640 --clients 8 --protocol memcached --reconnect"))
-        },
+        turn: |turn| turn.load("exchange", "160 --clients 8 --protocol memcached --reconnect"),
         targets: SETUP,
         ..REQUESTS
     },
@@ -201,9 +252,9 @@ pub const ALL: &[Workload] = &[
         title: "connect to a blocking server",
         placements: ACROSS,
         server: BLOCKING,
-        turn: |client, address, round| {
-            // The first turn is long enough for hostlane to learn that these connections are short.
-            load(client, &format!("exchange {address} {} --reconnect", if round == 0 { 3000 } else { 500 }))
+        // The first turn is long enough for hostlane to learn that these connections are short.
+        turn: |turn| {
+            turn.load("exchange", if turn.round == 0 { "3000 --reconnect" } else { "150 --reconnect" })
         },
         targets: NO_WORSE,
         ..CONNECT
@@ -212,7 +263,7 @@ pub const ALL: &[Workload] = &[
         name: "connect-process",
         title: "a process per connection",
         placements: ACROSS,
-        turn: |client, address, _| load(client, &format!("spawn 50 {LOAD} load sweep {address} 1")),
+        turn: |turn| load(turn.client, &format!("spawn 15 {LOAD} load sweep {} 1", turn.address)),
         targets: NO_WORSE,
         ..CONNECT
     },
@@ -220,14 +271,7 @@ pub const ALL: &[Workload] = &[
         name: "connect-first",
         title: "first connection to a destination",
         placements: ACROSS,
-        server: MANY_PORTS,
-        route: Route::Fresh,
-        turn: |client, address, round| {
-            load(
-                client,
-                &format!("sweep {} {SWEEP}", SocketAddr::new(address.ip(), address.port() + round * SWEEP)),
-            )
-        },
+        turn: first_connections,
         targets: &[(Network::Overlay, 1.0 / 3.0)],
         ..CONNECT
     },
@@ -245,45 +289,71 @@ pub const ALL: &[Workload] = &[
         unit: "processes/s",
         placements: ACROSS,
         route: Route::OptedOut,
-        turn: |client, _, _| load(client, "spawn 150 /bin/true"),
+        turn: |turn| load(turn.client, "spawn 30 /bin/true"),
         targets: NO_WORSE,
         ..CONNECT
     },
     Workload {
         name: "go-stream",
-        title: "Go, one stream",
+        title: "Go with seccomp, one stream",
         unit: "Gbit/s",
         server: GO,
-        turn: |client, address, _| go(client, &format!("stream {address} 1500")),
+        turn: |turn| turn.go(&launched_go(), "stream", 300),
         ..REQUESTS
     },
     Workload {
         name: "go-ping-pong",
-        title: "Go, 32-byte ping-pong",
+        title: "Go with seccomp, ping-pong",
         placements: ACROSS,
         server: GO,
-        turn: |client, address, _| go(client, &format!("exchange {address} 2000")),
+        turn: |turn| turn.go(&launched_go(), "exchange", 600),
         ..PING_PONG
     },
     Workload {
         name: "go-connect",
-        title: "Go, connect one at a time",
+        title: "Go with seccomp, connect",
         placements: ACROSS,
         server: GO,
-        turn: |client, address, _| go(client, &format!("reconnect {address} 400")),
+        turn: |turn| turn.go(&launched_go(), "reconnect", 80),
         targets: &[(Network::Overlay, 1.0)],
         ..CONNECT
     },
 ];
 
-/// Only the lane's pods have the launcher.
-fn go(client: &Pod, arguments: &str) -> Sample {
-    let output = client.sh(&format!("exec $(ls {LAUNCHER} 2>/dev/null) {GO_LOAD} {arguments}"));
-    serde_json::from_str(&output).expect("a sample")
+impl Turn<'_> {
+    fn load(&self, verb: &str, arguments: &str) -> Sample {
+        load(self.client, &format!("{verb} {} {arguments}", self.address))
+    }
+
+    fn go(&self, program: &str, verb: &str, count: u32) -> Sample {
+        let output = self.client.sh(&format!("exec {program} {verb} {} {count}", self.address));
+        serde_json::from_str(&output).expect("a sample")
+    }
 }
 
-fn load(client: &Pod, arguments: &str) -> Sample {
+/// Only the lane's pods have the launcher.
+fn launched_go() -> String {
+    format!("$(ls {LAUNCHER} 2>/dev/null) {GO_LOAD}")
+}
+
+pub fn load(client: &Pod, arguments: &str) -> Sample {
     serde_json::from_str(&client.sh(&format!("exec {LOAD} load {arguments}"))).expect("a sample")
+}
+
+/// Each round has a server of its own, on ports that nobody has dialled.
+fn first_connections(turn: &Turn) -> Sample {
+    const PORTS: u16 = 12;
+    let first = SocketAddr::new(turn.address.ip(), turn.address.port() + 1000 + turn.round % 300 * PORTS);
+    let server =
+        turn.server.start(&[LOAD, "load", "serve", &first.to_string(), "--ports", &PORTS.to_string()]);
+    turn.server.await_listener(first.port() + PORTS - 1);
+    if turn.network == Network::Lane {
+        // Nothing in the pod shows when its last listener has been given a lane port.
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    let sample = load(turn.client, &format!("sweep {first} {PORTS}"));
+    server.finish(Duration::ZERO);
+    sample
 }
 
 /// The number that follows `label` in a program's output.
@@ -294,50 +364,34 @@ fn number_after(output: &str, label: &str) -> f64 {
     number.unwrap_or_else(|| panic!("no number follows '{label}' in: {output}"))
 }
 
-fn iperf3(client: &Pod, address: SocketAddr, _: u16) -> Sample {
-    let output = client.sh(&format!(
-        "exec iperf3 --json --time 1 --client {} --port {}",
-        address.ip(),
-        address.port()
-    ));
-    let report: Value = serde_json::from_str(&output).expect("iperf3 speaks JSON");
-    let field =
-        |name: &str| report["end"]["sum_received"][name].as_f64().unwrap_or_else(|| panic!("{report}"));
-    Sample { operations: field("bytes") * 8e-9, rate: field("bits_per_second") * 1e-9, p99: None }
-}
-
-fn redis(client: &Pod, address: SocketAddr, count: u32, keep_alive: bool) -> Sample {
+fn redis(&Turn { client, address, .. }: &Turn, count: u32, keep_alive: bool) -> Sample {
     let (host, port, keep_alive) = (address.ip(), address.port(), u8::from(keep_alive));
     let output = client.sh(&format!(
         "exec redis-benchmark --csv -t get -c 16 -h {host} -p {port} -n {count} -k {keep_alive}"
     ));
-    Sample { operations: count.into(), rate: number_after(&output, r#""GET",""#), p99: None }
+    Sample { rate: number_after(&output, r#""GET",""#), p99: None }
 }
 
 fn ab(client: &Pod, count: u32, url: &str) -> Sample {
     let output = client.sh(&format!("exec ab -q -k -c 8 -n {count} {url}"));
     assert!(number_after(&output, "Failed requests:") == 0.0 && !output.contains("Non-2xx"), "{output}");
-    Sample { operations: count.into(), rate: number_after(&output, "Requests per second:"), p99: None }
+    Sample { rate: number_after(&output, "Requests per second:"), p99: None }
 }
 
 /// The proxy runs in the client's pod, and opens a connection to the server for each request.
-fn proxy(client: &Pod, address: SocketAddr, round: u16) -> Sample {
+fn proxy(&Turn { client, address, round, .. }: &Turn) -> Sample {
+    let port = address.port() + 1;
     if round == 0 {
-        client.start(&[
-            "sh",
-            "-ec",
-            &nginx(&format!("listen 127.0.0.1:15081; location / {{ proxy_pass http://{address}; }}")),
-        ]);
-        client.await_listener(15081);
+        let server = format!("listen 127.0.0.1:{port}; location / {{ proxy_pass http://{address}; }}");
+        client.start(&["sh", "-ec", &nginx(&server)]);
+        client.await_listener(port);
     }
-    ab(client, 500, "http://127.0.0.1:15081/1k")
+    ab(client, 120, &format!("http://127.0.0.1:{port}/1k"))
 }
 
-fn pgbench(client: &Pod, address: SocketAddr, _: u16) -> Sample {
-    let output = client.sh(&format!(
-        "exec /usr/lib/postgresql/*/bin/pgbench -S -n -M prepared -c 4 -t 400 -U bench -h {} -p {} postgres",
-        address.ip(),
-        address.port()
-    ));
-    Sample { operations: 1600.0, rate: number_after(&output, "tps ="), p99: None }
+fn pgbench(&Turn { client, address, .. }: &Turn) -> Sample {
+    let (host, port) = (address.ip(), address.port());
+    let output = client
+        .sh(&format!("exec pgbench -S -n -M prepared -c 2 -t 250 -U bench -h {host} -p {port} postgres"));
+    Sample { rate: number_after(&output, "tps ="), p99: None }
 }

@@ -10,9 +10,10 @@ pub fn compile_c(compiler: &str, flags: &str, sources: &[impl AsRef<str>]) -> Ve
     product(command, sources)
 }
 
-/// The program is static.
+/// Builds a file, or a module's folder. The program is static.
 pub fn compile_go(source: &str) -> Vec<u8> {
     let mut command = Command::new("go");
+    command.current_dir(in_repository(source).ancestors().find(|path| path.is_dir()).expect("a folder"));
     // As for the lab's own programs, so that the standard library is compiled once.
     command.env("CGO_ENABLED", "0").args([
         "build",

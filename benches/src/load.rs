@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::{ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -19,6 +19,7 @@ use crate::ratio::quantile;
 const MESSAGE: usize = 32;
 /// What iperf3 writes at a time.
 const BLOCK: usize = 128 << 10;
+const STREAMS: usize = 7;
 /// A message that starts so asks the server to close, which spares the client's ports TIME_WAIT.
 const LAST: u8 = b'.';
 /// As large as QUIC sends on any path.
@@ -44,7 +45,7 @@ pub enum Load {
     },
     /// Read each connection to its end.
     Sink { address: SocketAddr },
-    /// Send `count` blocks to a sink. The rate is in Gbit/s.
+    /// Send `count` blocks to a sink, over each of several connections in turn. The rate is in Gbit/s.
     Stream { address: SocketAddr, count: usize },
     /// Make `count` exchanges over UDP.
     Udp { address: SocketAddr, count: usize, kind: Datagrams },
@@ -59,6 +60,9 @@ pub enum Load {
         /// Open a connection for each exchange.
         #[arg(long)]
         reconnect: bool,
+        /// Take the rate from the median exchange.
+        #[arg(long)]
+        median: bool,
     },
     /// Connect once to each of `count` ports from the given one. The rate follows from the median.
     Sweep { address: SocketAddr, count: u16 },
@@ -100,7 +104,7 @@ impl Load {
             Self::Sink { address } => return sink(address),
             Self::Stream { address, count } => stream(address, count)?,
             Self::Udp { address, count, kind } => exchange_datagrams(address, count, kind)?,
-            Self::Exchange { address, count, clients, protocol, reconnect } => {
+            Self::Exchange { address, count, clients, protocol, reconnect, median } => {
                 if protocol == Protocol::Memcached {
                     let set = format!("set key 0 0 {MESSAGE}\r\n{}\r\n", "v".repeat(MESSAGE));
                     ask(&mut TcpStream::connect(address)?, set.as_bytes(), b"STORED\r\n")?;
@@ -110,13 +114,13 @@ impl Load {
                 let began = Instant::now();
                 let each =
                     in_parallel(0..clients, |_| exchange(address, count / clients, protocol, reconnect));
-                summarise(&each.into_iter().collect::<Result<Vec<_>>>()?.concat(), began.elapsed())
+                let times = each.into_iter().collect::<Result<Vec<_>>>()?.concat();
+                if median { by_median(&times) } else { summarise(&times, began.elapsed()) }
             }
             Self::Sweep { address, count } => {
                 let first =
                     |n| exchange(SocketAddr::new(address.ip(), address.port() + n), 1, Protocol::Echo, true);
-                let times = (0..count).map(first).collect::<Result<Vec<_>>>()?.concat();
-                summarise(&times, Duration::from_secs_f64(quantile(&times, 0.5) * f64::from(count)))
+                by_median(&(0..count).map(first).collect::<Result<Vec<_>>>()?.concat())
             }
             Self::Spawn { count, argv } => {
                 let began = Instant::now();
@@ -135,6 +139,10 @@ impl Load {
 
 fn summarise(seconds: &[f64], elapsed: Duration) -> Sample {
     Sample { rate: seconds.len() as f64 / elapsed.as_secs_f64(), p99: Some(quantile(seconds, 0.99)) }
+}
+
+fn by_median(seconds: &[f64]) -> Sample {
+    Sample { rate: quantile(seconds, 0.5).recip(), p99: Some(quantile(seconds, 0.99)) }
 }
 
 fn timed(count: usize, mut operation: impl FnMut() -> Result<()>) -> Result<Vec<f64>> {
@@ -174,14 +182,20 @@ fn exchange(address: SocketAddr, count: usize, protocol: Protocol, reconnect: bo
     })
 }
 
+/// The median of several connections: one connection's rate depends on how its buffers happened to grow.
 fn stream(address: SocketAddr, count: usize) -> Result<Sample> {
-    let (mut stream, block) = (TcpStream::connect(address)?, vec![1; BLOCK]);
-    let mut send = |count| (0..count).try_for_each(|_| stream.write_all(&block));
-    // The window and the buffers grow during these.
-    send(count / 4)?;
-    let began = Instant::now();
-    send(count)?;
-    Ok(Sample { rate: (count * BLOCK) as f64 * 8e-9 / began.elapsed().as_secs_f64(), p99: None })
+    let block = vec![1; BLOCK];
+    let connection = |_| -> Result<f64> {
+        let mut stream = TcpStream::connect(address)?;
+        let began = Instant::now();
+        (0..count).try_for_each(|_| stream.write_all(&block))?;
+        // The sink closes when it has read everything.
+        stream.shutdown(Shutdown::Write)?;
+        stream.read_to_end(&mut Vec::new())?;
+        Ok((count * BLOCK) as f64 * 8e-9 / began.elapsed().as_secs_f64())
+    };
+    let rates = (0..STREAMS).map(connection).collect::<Result<Vec<_>>>()?;
+    Ok(Sample { rate: quantile(&rates, 0.5), p99: None })
 }
 
 fn sink(address: SocketAddr) -> Result<()> {

@@ -117,7 +117,7 @@ const STREAM: Workload = Workload {
     title: "TCP stream",
     unit: "Gbit/s",
     server: SINK,
-    turn: |turn| turn.load("stream", "400"),
+    turn: |turn| turn.load("stream", "64"),
     ..PING_PONG
 };
 
@@ -221,6 +221,8 @@ pub const ALL: &[Workload] = &[
         route: Route::Service,
         // On EPOLL's port, it would collide with what the direct connections left in TIME_WAIT.
         server: (15003, EPOLL.1),
+        // kube-proxy gives a host's connections random ports, and the few that meet one in TIME_WAIT stall.
+        turn: |turn| turn.load("exchange", "150 --reconnect --median"),
         ..CONNECT
     },
     Workload {

@@ -158,8 +158,8 @@ impl<'a> Compiler<'a> {
             }
         }
         for (protocol, ranges) in numbered {
-            for value in self.port_values(ranges) {
-                let test = |&family| format!("{} {SERVER_PORT} {value}", speaks(family, protocol));
+            for port in self.numbered_ports(protocol, ranges) {
+                let test = |&family| format!("{} {port}", speaks(family, protocol));
                 tests.extend(self.families.iter().map(test));
             }
         }
@@ -172,18 +172,19 @@ impl<'a> Compiler<'a> {
         tests
     }
 
-    fn port_values(&mut self, ranges: RangeInclusiveSet<u16>) -> Vec<String> {
+    fn numbered_ports(&mut self, protocol: Protocol, ranges: RangeInclusiveSet<u16>) -> Vec<String> {
         let (mut single, mut wide): (Vec<_>, Vec<_>) =
             ranges.into_iter().partition(|it| it.start() == it.end());
-        let mut values = Vec::new();
+        let mut tests = Vec::new();
         if single.len() > FEW_PORTS {
-            let set = self.name("numbers", &single);
-            values.push(format!("@{set}"));
-            self.ruleset.set(set, Kind::Ports).extend(single.drain(..).map(|it| Element::Port(*it.start())));
+            let set = self.name("numbers", (protocol, &single));
+            tests.push(format!("ct protocol . {SERVER_PORT} @{set}"));
+            let elements = single.drain(..).map(|it| Element::Port(protocol, *it.start()));
+            self.ruleset.set(set, Kind::Ports).extend(elements);
         }
         wide.append(&mut single);
-        values.extend(wide.into_iter().map(|range| span(range.start(), range.end())));
-        values
+        tests.extend(wide.into_iter().map(|it| format!("{SERVER_PORT} {}", span(it.start(), it.end()))));
+        tests
     }
 
     /// The set of this node's pods that have a port of one of these names, each with its number.

@@ -7,11 +7,11 @@ use std::fmt::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 
 use hostlane_model::address::Family;
-use hostlane_model::policy::Direction;
+use hostlane_model::policy::{Direction, Protocol};
 use hostlane_model::sandbox::SandboxId;
 use ipnet::IpNet;
 
-use crate::audit::direction_label;
+use crate::audit::{direction_label, protocol_label};
 
 pub const TABLE: &str = "hostlane";
 /// Between one router and the next: see [`super::hand_over`].
@@ -57,7 +57,7 @@ pub enum Element {
     Address(IpAddr),
     Range(IpNet),
     Endpoint(SocketAddr),
-    Port(u16),
+    Port(Protocol, u16),
     Source(SandboxId, IpAddr),
     Steer { service: SocketAddr, ttl: u8, backend: SocketAddr },
     Open(SandboxId),
@@ -217,7 +217,8 @@ impl fmt::Display for Kind {
             Self::Addresses(family) => write!(formatter, "type {};", address(family)),
             Self::Ranges(family) => write!(formatter, "type {}; flags interval;", address(family)),
             Self::Endpoints(family) => write!(formatter, "type {} . inet_service;", address(family)),
-            Self::Ports => formatter.write_str("type inet_service;"),
+            // For ports alone the kernel would choose a bitmap, which takes quadratic time to fill.
+            Self::Ports => formatter.write_str("type inet_proto . inet_service;"),
             Self::Sources(family) => write!(formatter, "type ifname . {};", address(family)),
             Self::Steering(family) => {
                 let Spelling { header: ip, ttl, .. } = Spelling::of(family);
@@ -234,7 +235,7 @@ impl Element {
             Self::Address(address) => address.to_string(),
             Self::Range(range) => range.to_string(),
             Self::Endpoint(endpoint) => format!("{} . {}", endpoint.ip(), endpoint.port()),
-            Self::Port(port) => port.to_string(),
+            Self::Port(protocol, port) => format!("{} . {port}", protocol_label(*protocol)),
             Self::Source(sandbox, address) => format!("\"{}\" . {address}", sandbox.link()),
             Self::Steer { service, ttl, .. } => format!("{} . {ttl}", Self::Endpoint(*service).key()),
             Self::Open(sandbox) | Self::Isolated(sandbox, _) => format!("\"{}\"", sandbox.link()),

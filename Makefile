@@ -36,6 +36,7 @@ demo: lab-ready ## Compare host network, overlay and lane on a two-node cluster
 
 bench: lab-ready ## Run the full benchmarks; ARGS go to hostlane-bench
 	@$(LAB)/images/build apps >/dev/null
+	@$(TOOLS) go -C benches/go mod download
 	@LAB_NAME=$${LAB_NAME:-bench} $(LAB)/with $(TARGET)/$(HOSTLANE_PROFILE)/hostlane-bench run $(ARGS)
 
 test: lab-ready test-unit test-e2e test-families ## Run the unit, namespace and end-to-end tests

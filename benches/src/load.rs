@@ -43,7 +43,7 @@ pub enum Load {
         #[arg(long)]
         udp: bool,
     },
-    /// Read each connection to its end.
+    /// Greet each connection with a byte, and read it to its end.
     Sink { address: SocketAddr },
     /// Send `count` blocks to a sink, over each of several connections in turn. The rate is in Gbit/s.
     Stream { address: SocketAddr, count: usize },
@@ -187,6 +187,8 @@ fn stream(address: SocketAddr, count: usize) -> Result<Sample> {
     let block = vec![1; BLOCK];
     let connection = |_| -> Result<f64> {
         let mut stream = TcpStream::connect(address)?;
+        // Setting up has rows of its own, and ends only when the sink has accepted.
+        stream.read_exact(&mut [0])?;
         let began = Instant::now();
         (0..count).try_for_each(|_| stream.write_all(&block))?;
         // The sink closes when it has read everything.
@@ -202,6 +204,7 @@ fn sink(address: SocketAddr) -> Result<()> {
     let mut block = vec![0; BLOCK];
     for stream in TcpListener::bind(address)?.incoming() {
         let mut stream = stream?;
+        stream.write_all(&[0])?;
         while stream.read(&mut block)? > 0 {}
     }
     Ok(())

@@ -75,8 +75,9 @@ fn demo() -> Result<()> {
     let test = Test::start();
     let stage =
         Stage::set(&test, TOOLBOX, &[Network::Host, Network::Overlay, Network::Lane], &[Placement::Across]);
-    let chosen =
-        workloads::ALL.iter().filter(|workload| ["tcp-stream", "redis", "ping-pong"].contains(&workload.name));
+    let chosen = workloads::ALL
+        .iter()
+        .filter(|workload| ["tcp-stream", "redis", "ping-pong"].contains(&workload.name));
     let comparisons: Vec<_> = chosen
         .map(|workload| compare(&stage, workload, Placement::Across, Duration::from_secs(10)))
         .collect();

@@ -42,6 +42,8 @@ sweep_cgroups() {
   while read -r root; do
     [[ -d $root/$1 ]] || continue
     xargs -r kill -KILL < <(find "$root/$1" -name cgroup.procs -exec cat {} +) 2>/dev/null || true
+    # runc freezes a container to update it. Under v1, a frozen process does not die until it is thawed.
+    find "$root/$1" -name freezer.state -exec sh -c 'echo THAWED | tee "$@" >/dev/null' thaw {} + || status=1
     find "$root/$1" -depth -type d -exec rmdir {} + || status=1
   done < <(find /sys/fs/cgroup -type d -name "$CGROUP_NAME" -prune 2>/dev/null)
   return "$status"

@@ -5,7 +5,7 @@ RUN scripts/setup build
 COPY . .
 RUN make build && deploy/image/layout /image
 
-# Only hostlane's programs, nft, and the libraries that they load.
+# Only hostlane's programs and the libraries that they load.
 FROM scratch
 COPY --from=build /image /
 ENV PATH=/usr/bin

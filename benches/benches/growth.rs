@@ -1,7 +1,7 @@
 //! How the controller's and a router's time and memory grow when a tenant's objects grow tenfold.
 //!
 //! The controller goes from the API server's JSON to a router's chunks. The router goes from those to the
-//! kernel, through `nft`, in a network namespace of the benchmark's own. That needs root.
+//! kernel, in a network namespace of the benchmark's own. That needs root.
 
 #[path = "../src/shapes.rs"]
 mod shapes;
@@ -19,10 +19,9 @@ use hostlane_controller::objects::{Allowances, Namespace, NetworkPolicy, Node, O
 use hostlane_model::address::PodIp;
 use hostlane_model::sandbox::{PodRef, Sandbox};
 use hostlane_router::config::Config;
-use hostlane_router::overlay::Firewall;
-use hostlane_router::state::State;
+use hostlane_router::enforce::firewall::Firewall;
+use hostlane_router::snapshot::Snapshot;
 use nix::sched::{CloneFlags, unshare};
-use nix::sys::resource::{UsageWho, getrusage};
 use peak_alloc::PeakAlloc;
 use serde_json::{Value, json};
 use shapes::{Dimension, Shape};
@@ -39,7 +38,7 @@ struct Rig {
     hub: Hub,
     feed: Feed,
     config: Config,
-    state: State,
+    state: Snapshot,
     firewall: Firewall,
 }
 
@@ -64,17 +63,17 @@ fn store<K: Object>(hub: &mut Hub, json: &str) -> Result<()> {
 }
 
 /// Seconds, and the most bytes of heap that it added.
-async fn cost(work: impl AsyncFnOnce() -> Result<()>) -> Result<[f64; 2]> {
+fn cost(work: impl FnOnce() -> Result<()>) -> Result<[f64; 2]> {
     HEAP.reset_peak_usage();
     let (before, start) = (HEAP.current_usage(), Instant::now());
-    work().await?;
+    work()?;
     Ok([start.elapsed().as_secs_f64(), (HEAP.peak_usage() - before) as f64])
 }
 
 impl Rig {
-    async fn new() -> Result<Self> {
+    fn new() -> Result<Self> {
         let mut hub = Hub::new(Cluster::default(), Key::default(), 0);
-        let mut state = State { node_name: "node".into(), ..State::default() };
+        let mut state = Snapshot { node_name: "node".into(), ..Snapshot::default() };
         store::<Node>(&mut hub, r#"{"metadata": {"name": "node"}, "spec": {"podCIDRs": ["10.0.0.0/24"]}}"#)?;
         store::<Namespace>(&mut hub, &namespace(json!({})))?;
         for number in 1..=PODS {
@@ -96,43 +95,41 @@ impl Rig {
         let flags = ["router", "--node-name=node", "--controller-host=127.0.0.1", "--controller-port=1"];
         let config =
             Config::from_arg_matches(&Config::augment_args(Command::new("")).get_matches_from(flags))?;
-        let mut rig = Self { hub, feed, config, state, firewall: Firewall::default() };
-        rig.enforce().await.map(|()| rig)
+        let mut rig = Self { hub, feed, config, state, firewall: Firewall::open()? };
+        rig.enforce().map(|()| rig)
     }
 
-    async fn enforce(&mut self) -> Result<()> {
+    fn enforce(&mut self) -> Result<()> {
         let mut assembler = Assembler::default();
         for chunk in std::iter::from_fn(|| self.feed.try_recv().ok()).flatten() {
             assembler.push(chunk)?.into_iter().for_each(|(update, _)| self.state.view.apply(update));
         }
-        self.firewall.apply(self.firewall.compile(&self.config, &self.state)).await.map(drop)
+        self.firewall.apply(&self.config, &self.state).map(drop)
     }
 }
 
 /// The size of the objects, and each of [`COLUMNS`].
-async fn measure(shape: &Shape) -> Result<(f64, [f64; 4])> {
+fn measure(shape: &Shape) -> Result<(f64, [f64; 4])> {
     let policy =
         json!({"metadata": {"namespace": "tenant", "name": "wide"}, "spec": shape.policy()}).to_string();
     let namespace = namespace(shape.labels(Dimension::NamespaceLabels).into());
     let pod = pod(PODS, shape.labels(Dimension::PodLabels).into(), json!([]));
     let mut least = [f64::MAX; 4];
     for _ in 0..ROUNDS {
-        let mut rig = Rig::new().await?;
-        let controller = cost(async || {
+        let mut rig = Rig::new()?;
+        let controller = cost(|| {
             store::<NetworkPolicy>(&mut rig.hub, &policy)?;
             store::<Namespace>(&mut rig.hub, &namespace)?;
             store::<Pod>(&mut rig.hub, &pod)
-        })
-        .await?;
+        })?;
         ensure!(rig.hub.cluster().refused() == 0, "{} is past a limit", shape.name());
-        let router = cost(async || rig.enforce().await).await?;
+        let router = cost(|| rig.enforce())?;
         least.iter_mut().zip([controller, router].concat()).for_each(|(least, new)| *least = new.min(*least));
     }
     Ok(((policy.len() + namespace.len() + pod.len()) as f64, least))
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
+fn main() -> Result<()> {
     unshare(CloneFlags::CLONE_NEWNET).context("this benchmark needs root")?;
     println!(
         "Each cell is the cost at the limit, and how much faster than the objects it grew from a tenth.\n"
@@ -140,8 +137,7 @@ async fn main() -> Result<()> {
     println!("| Objects | Size | {} |\n|---|---|---|---|---|---|", COLUMNS.join(" | "));
     let mut worst = [(); 4].map(|()| (0.0, String::new()));
     for shape in Shape::at_the_limits() {
-        let ((small, before), (large, after)) =
-            (measure(&shape.divided_by(10)).await?, measure(&shape).await?);
+        let ((small, before), (large, after)) = (measure(&shape.divided_by(10))?, measure(&shape)?);
         let cells = [0, 1, 2, 3].map(|column| {
             let growth = after[column] / before[column] / (large / small);
             if growth > worst[column].0 {
@@ -157,6 +153,5 @@ async fn main() -> Result<()> {
         .iter()
         .zip(worst)
         .for_each(|(column, (growth, shape))| println!("{column}: {growth:.2}x, for {shape}"));
-    println!("nft took at most {} MiB", getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss() >> 10);
     Ok(())
 }

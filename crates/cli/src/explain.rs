@@ -7,7 +7,7 @@ use anyhow::{Context, bail, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use hostlane_model::policy::Protocol;
 use hostlane_model::reason::Reason;
-use hostlane_model::report::{Explanation, Filter, Question, Route, Ruling};
+use hostlane_model::report::{Explanation, Filter, Path, Question, Route, Ruling};
 use k8s_openapi::api::core::v1::{Pod, Service};
 use kube::Api;
 
@@ -91,6 +91,12 @@ pub async fn explain(
         .map(Ok)
         .try_for_each_concurrent(CONCURRENT_QUESTIONS, complete)
         .await?;
+    // Only kube-proxy can give a backend that is off the lane its share.
+    if explanation.routes.iter().any(|route| route.reason.is_some()) {
+        for route in &mut explanation.routes {
+            (route.path, route.reason) = (Path::Overlay, route.reason.or(Some(Reason::MixedService)));
+        }
+    }
     Ok(explanation)
 }
 

@@ -1,6 +1,6 @@
 //! Notices a listener whose connections are all over before they have earned back their doorbells.
 
-use hostlane_kernel::guard::records::{Arrivals, Endings};
+use hostlane_ebpf::guard::records::{Arrivals, Endings};
 
 const SAMPLE: u64 = Endings::SAMPLE;
 

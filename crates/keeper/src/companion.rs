@@ -4,8 +4,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hostlane_kernel::guard::Guard;
-use hostlane_kernel::guard::records::Seat;
+use hostlane_ebpf::guard::Guard;
+use hostlane_ebpf::guard::records::Seat;
 use hostlane_kernel::socket::TcpInfo;
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with, sockopt};

@@ -9,9 +9,9 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use hostlane_ebpf::guard::Guard;
+use hostlane_ebpf::guard::records::Seat;
 use hostlane_kernel::diag::SocketDiag;
-use hostlane_kernel::guard::Guard;
-use hostlane_kernel::guard::records::Seat;
 use hostlane_kernel::netns;
 use hostlane_kernel::socket::set_option;
 use hostlane_wire::DOORBELL_MARK;
@@ -109,7 +109,7 @@ impl Doorbells {
     }
 
     /// Takes out the doorbells that a program accepted and no shim claimed, and ends those that failed.
-    pub fn on_tick(&mut self, now: Instant) -> Vec<(Caller, Doorbell)> {
+    pub fn on_tick(&mut self, now: Instant) -> Vec<Doorbell> {
         let due: Vec<Caller> =
             self.ringing.iter().filter(|(_, it)| it.due <= now).map(|(caller, _)| *caller).collect();
         let mut unclaimed = Vec::new();
@@ -117,7 +117,7 @@ impl Doorbells {
             let Some(mut doorbell) = self.ringing.remove(&caller) else { continue };
             match doorbell.look(now, caller.0, &mut self.pod_sockets) {
                 Outlook::Ringing => drop(self.ringing.insert(caller, doorbell)),
-                Outlook::Unclaimed => unclaimed.push((caller, doorbell)),
+                Outlook::Unclaimed => unclaimed.push(doorbell),
                 Outlook::Failed => {}
             }
         }

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak, mpsc};
 
 use anyhow::Context;
-use hostlane_kernel::control::{self, Answer, Channel, Command, CompanionSpec, FilterName, Finding, PodSpec};
-use hostlane_kernel::guard::Guard;
-use hostlane_kernel::guard::records::Seat;
+use hostlane_ebpf::guard::Guard;
+use hostlane_ebpf::guard::records::Seat;
+use hostlane_ebpf::guard::sockets::CompanionSpec;
+use hostlane_keeper::control::{self, Answer, Channel, Command, FilterName, Finding, PodSpec};
 use hostlane_kernel::passing;
 use hostlane_kernel::seccomp::Filter;
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -97,7 +98,7 @@ impl Keeper {
                 return Ok((Answer::Done, Some(self.open_companion(&spec, descriptor)?)));
             }
             Command::Spare { sandbox, ipv6 } => {
-                return Ok((Answer::Done, Some(Arc::new(self.guard.spare(sandbox, ipv6)?))));
+                return Ok((Answer::Done, Some(Arc::new(self.guard.spare(sandbox, ipv6, 0)?))));
             }
             Command::Serve(spec) => self.serve(&spec)?,
             Command::Dismiss { sandbox } => {
@@ -119,10 +120,11 @@ impl Keeper {
     }
 
     fn serve(&mut self, spec: &PodSpec) -> anyhow::Result<()> {
+        let open = || Lane::new(spec.clone(), Arc::new(Mint::new(spec, self.guard.clone())));
+        let mint = self.lanes.entry(spec.sandbox).or_default().get_or_init(open).mint.clone();
+        mint.set_limits(spec);
         if self.pods.get(&spec.sandbox).is_none_or(PodThread::has_ended) {
             self.companions.retain(|_, held| held.sandbox != spec.sandbox);
-            let open = || Lane::new(spec.clone(), Arc::new(Mint::new(spec, self.guard.clone())));
-            let mint = self.lanes.entry(spec.sandbox).or_default().get_or_init(open).mint.clone();
             self.pods.insert(spec.sandbox, PodThread::start(spec, mint, self.findings.0.clone())?);
         }
         Ok(())

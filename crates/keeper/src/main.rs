@@ -19,7 +19,7 @@ use std::path::PathBuf;
 use std::{env, fs};
 
 use anyhow::{Context, bail};
-use hostlane_kernel::guard::Guard;
+use hostlane_ebpf::guard::Guard;
 use hostlane_kernel::host;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::{Uid, setresuid, setsid};

@@ -8,9 +8,9 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use hostlane_kernel::control::{Finding, PodSpec};
-use hostlane_kernel::guard::Guard;
-use hostlane_kernel::guard::records::{Address, Seat};
+use hostlane_ebpf::guard::Guard;
+use hostlane_ebpf::guard::records::{Address, Seat};
+use hostlane_keeper::control::{Finding, PodSpec};
 use hostlane_kernel::passing;
 use hostlane_wire::KEEPER_SOCKET;
 use hostlane_wire::keeper::{NO, Request, YES};
@@ -19,7 +19,7 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SocketFlags, SocketType, accept_with, recv};
 
 use crate::companion::Companion;
-use crate::doorbell::{Caller, Doorbell, Doorbells};
+use crate::doorbell::{Doorbell, Doorbells};
 use crate::poller::{Poller, Source};
 use crate::relay::{Progress, Relay};
 use crate::spares::{Mint, Spares};
@@ -226,16 +226,10 @@ impl Pod {
             }
             Request::Claim { client, client_port, port } => {
                 let claimed = (Address(client).with_port(client_port), port);
-                let Some(doorbell) = self.doorbells.claim(claimed) else {
-                    self.relays
-                        .values_mut()
-                        .filter(|relay| relay.caller == claimed)
-                        .for_each(Relay::was_claimed_late);
-                    return Ok(false);
-                };
+                let Some(doorbell) = self.doorbells.claim(claimed) else { return Ok(false) };
                 // A shim that gave up waiting has handed the program the doorbell itself.
                 if passing::send(caller, &[YES], Some(doorbell.host.as_fd())).is_err() {
-                    self.relay(claimed, doorbell).into_iter().for_each(Relay::was_claimed_late);
+                    self.relay(doorbell);
                 }
             }
             Request::Direct { companion: cookie } => {
@@ -254,24 +248,20 @@ impl Pod {
         for companion in self.companions.values_mut() {
             companion.on_tick(now, &self.guard, &self.poller, &mut self.doorbells);
         }
-        for (caller, doorbell) in self.doorbells.on_tick(now) {
-            self.relay(caller, doorbell);
+        for doorbell in self.doorbells.on_tick(now) {
+            let _ = self.findings.send(Finding::Relayed(doorbell.seat));
+            self.relay(doorbell);
         }
     }
 
-    fn relay(&mut self, caller: Caller, doorbell: Doorbell) -> Option<&mut Relay> {
+    fn relay(&mut self, doorbell: Doorbell) {
         let id = self.take_id();
-        let relay = Relay::start(caller, doorbell, id, &self.poller).ok()?;
-        Some(self.relays.entry(id).insert_entry(relay).into_mut())
+        self.relays.extend(Relay::start(doorbell, id, &self.poller).map(|relay| (id, relay)));
     }
 
     fn on_relay(&mut self, id: u32) {
         let Some(relay) = self.relays.get_mut(&id) else { return };
-        let progress = relay.copy();
-        if let Some(seat) = relay.take_unshimmed_seat() {
-            let _ = self.findings.send(Finding::Relayed(seat));
-        }
-        match progress {
+        match relay.copy() {
             Ok(Progress::Blocked) => {}
             Ok(Progress::Interrupted) => self.interrupted.push(id),
             Ok(Progress::Finished) => self.relays.remove(&id).into_iter().for_each(Relay::finish),

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use hostlane_kernel::guard::records::Seat;
+use hostlane_ebpf::guard::records::Seat;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

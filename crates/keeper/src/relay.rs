@@ -3,11 +3,10 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
-use hostlane_kernel::guard::records::Seat;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown, sockopt};
 
-use crate::doorbell::{self, Caller, Doorbell};
+use crate::doorbell::{self, Doorbell};
 use crate::poller::{Poller, Source};
 
 const BUFFER: usize = 16 * 1024;
@@ -15,9 +14,6 @@ const BUFFER: usize = 16 * 1024;
 const MAX_COPIES_AT_ONCE: usize = 64;
 
 pub struct Relay {
-    pub caller: Caller,
-    /// Until it is reported as a listener without the shim, or a late claim shows that it is none.
-    suspect: Option<Seat>,
     host: OwnedFd,
     bell: OwnedFd,
     inbound: Flow,
@@ -37,35 +33,25 @@ struct Flow {
     unsent: Vec<u8>,
     /// Bytes that the other side has had already.
     to_skip: usize,
-    started: bool,
     ended: bool,
 }
 
 impl Relay {
-    pub fn start(caller: Caller, doorbell: Doorbell, id: u32, poller: &Poller) -> io::Result<Self> {
-        let Doorbell { seat, host, bell, previewed, .. } = doorbell;
+    pub fn start(doorbell: Doorbell, id: u32, poller: &Poller) -> io::Result<Self> {
+        let Doorbell { host, bell, previewed, .. } = doorbell;
         for socket in [&host, &bell] {
             doorbell::reset_on_close(socket);
             sockopt::set_tcp_nodelay(socket, true)?;
             poller.watch(socket, Source::Relay(id))?;
         }
         let inbound = Flow { to_skip: previewed, ..Flow::default() };
-        Ok(Self { caller, suspect: Some(seat), host, bell, inbound, outbound: Flow::default() })
+        Ok(Self { host, bell, inbound, outbound: Flow::default() })
     }
 
     pub fn copy(&mut self) -> Result<Progress, Errno> {
         // The answer first: a server that replies and closes must be heard, even if it left bytes unread.
         let outbound = self.outbound.copy(&self.bell, &self.host)?;
         Ok(outbound.max(self.inbound.copy(&self.host, &self.bell)?))
-    }
-
-    pub fn was_claimed_late(&mut self) {
-        self.suspect = None;
-    }
-
-    /// The seat, once, when the program has used the connection without claiming it.
-    pub fn take_unshimmed_seat(&mut self) -> Option<Seat> {
-        self.suspect.take_if(|_| self.outbound.started)
     }
 
     /// Closes in order, once both directions have ended. Dropping it resets both sides instead.
@@ -98,7 +84,7 @@ impl Flow {
         }
         let mut bytes = [0; BUFFER];
         let (length, _) = net::recv(from, &mut bytes, RecvFlags::DONTWAIT)?;
-        (self.started, self.ended) = (true, length == 0);
+        self.ended = length == 0;
         if self.ended {
             return net::shutdown(to, Shutdown::Write);
         }

@@ -4,11 +4,11 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use hostlane_kernel::control::PodSpec;
-use hostlane_kernel::guard::Guard;
+use hostlane_ebpf::guard::Guard;
+use hostlane_keeper::control::PodSpec;
 use hostlane_kernel::passing;
 use hostlane_wire::keeper::{LOW_WATER, QUEUE_LENGTH, spare};
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, recv, socketpair};
@@ -21,7 +21,8 @@ pub struct Mint {
     pub guard: Arc<Guard>,
     pub tuning: Tuning,
     sandbox: u64,
-    max_sockets: u64,
+    max_sockets: AtomicU64,
+    source_ports: AtomicU32,
     /// Less what the guard has seen released, this is how many the pod holds.
     issued: AtomicU64,
 }
@@ -39,8 +40,13 @@ struct Queue {
 
 impl Mint {
     pub fn new(spec: &PodSpec, guard: Arc<Guard>) -> Self {
-        let (sandbox, max_sockets) = (spec.sandbox, spec.max_sockets.into());
-        Self { guard, tuning: Tuning::of(spec.netns.clone()), sandbox, max_sockets, issued: 0.into() }
+        let (sandbox, tuning) = (spec.sandbox, Tuning::of(spec.netns.clone()));
+        Self { guard, tuning, sandbox, max_sockets: 0.into(), source_ports: 0.into(), issued: 0.into() }
+    }
+
+    pub fn set_limits(&self, spec: &PodSpec) {
+        self.max_sockets.store(spec.max_sockets.into(), Relaxed);
+        self.source_ports.store(spec.source_ports, Relaxed);
     }
 
     pub fn spare(&self, ipv6: bool) -> Option<OwnedFd> {
@@ -50,11 +56,11 @@ impl Mint {
     fn allowance(&self) -> u64 {
         let released = self.guard.usages.get(&self.sandbox).map_or(0, |usage| usage.released);
         let held = self.issued.fetch_max(released, Relaxed).saturating_sub(released);
-        self.guard.pods.get(&self.sandbox).map_or(0, |_| self.max_sockets.saturating_sub(held))
+        self.guard.pods.get(&self.sandbox).map_or(0, |_| self.max_sockets.load(Relaxed).saturating_sub(held))
     }
 
     fn make(&self, ipv6: bool) -> Option<OwnedFd> {
-        let socket = self.guard.spare(self.sandbox, ipv6).ok()?;
+        let socket = self.guard.spare(self.sandbox, ipv6, self.source_ports.load(Relaxed)).ok()?;
         self.issued.fetch_add(1, Relaxed);
         self.tuning.apply(&socket);
         Some(socket)

@@ -4,26 +4,21 @@ mod ordinary;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
-use netlink_packet_core::{
-    DefaultNla, Emitable, NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NetlinkHeader, NetlinkMessage,
-    NetlinkPayload, Nla as _, NlasIterator,
-};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, Nla as _, NlasIterator};
 use netlink_packet_sock_diag::SockDiagMessage;
 use netlink_packet_sock_diag::constants::{
     AF_INET, AF_INET6, IPPROTO_TCP, SOCK_DESTROY, SOCK_DIAG_BY_FAMILY,
 };
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags};
-use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 use zerocopy::FromBytes;
 
 pub use self::ordinary::{TcpConnection, TcpListener};
-use crate::guard::map::Map;
-use crate::guard::records::Tag;
+use crate::netlink::{Netlink, attribute, emitted, raw_request};
 use crate::socket::TcpInfo;
 
 const REQUEST_STORAGES: u16 = 2;
@@ -32,17 +27,15 @@ const REPLY_STORAGES: u16 = 20;
 const REPLY_STORAGE_VALUE: u16 = 3;
 const NESTED: u16 = 1 << 15;
 const ANY_COOKIE: [u8; 8] = [0xff; 8];
-const HEADER_LENGTH: usize = 16;
+const OPEN: StateFlags = StateFlags::all().difference(StateFlags::TIME_WAIT).difference(StateFlags::CLOSE);
 
 /// Sees the network namespace that it was opened in.
-pub struct SocketDiag {
-    socket: Socket,
-}
+pub struct SocketDiag(Netlink);
 
-/// A host socket that a pod holds or held.
+/// A socket, with its entry in an eBPF map of socket storage.
 #[derive(Clone, Debug)]
-pub struct LaneSocket {
-    pub tag: Tag,
+pub struct Tagged<T> {
+    pub tag: T,
     /// Whether its SYN is still unanswered.
     pub connecting: bool,
     pub bytes_sent: u64,
@@ -52,7 +45,7 @@ pub struct LaneSocket {
     id: SocketId,
 }
 
-impl LaneSocket {
+impl<T> Tagged<T> {
     pub fn cookie(&self) -> u64 {
         u64::from_ne_bytes(self.id.cookie)
     }
@@ -64,34 +57,19 @@ impl LaneSocket {
 
 impl SocketDiag {
     pub fn open() -> io::Result<Self> {
-        let mut socket = Socket::new(NETLINK_SOCK_DIAG)?;
-        socket.bind_auto()?;
-        socket.connect(&netlink_sys::SocketAddr::new(0, 0))?;
-        Ok(Self { socket })
+        Netlink::open(NETLINK_SOCK_DIAG).map(Self)
     }
 
-    /// Every tagged socket that is listening, connecting or connected.
-    pub fn lane_sockets(&mut self, tags: &Map<i32, Tag>) -> io::Result<Vec<LaneSocket>> {
-        let map = DefaultNla::new(REQUEST_STORAGE_MAP, tags.as_fd().as_raw_fd().to_ne_bytes().into());
-        let storages = emitted(&DefaultNla::new(REQUEST_STORAGES | NESTED, emitted(&map)));
-        let mut sockets = Vec::new();
-        for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
-            let request = InetRequest {
-                extensions: ExtensionFlags::INFO,
-                states: StateFlags::all() - StateFlags::TIME_WAIT - StateFlags::CLOSE,
-                ..request_for(family, socket_id)
-            };
-            let dump = self.call(SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, &request, &storages, |response| {
-                sockets.extend(lane_socket(response));
-            });
-            // A kernel without IPv6 has no such sockets to list.
-            dump.or_else(|error| if family == AF_INET6 && is_gone(&error) { Ok(()) } else { Err(error) })?;
-        }
+    /// Every socket with an entry in `tags` that is listening, connecting or connected.
+    pub fn tagged<T: FromBytes>(&mut self, tags: BorrowedFd<'_>) -> io::Result<Vec<Tagged<T>>> {
+        let map = attribute(REQUEST_STORAGE_MAP, &tags.as_raw_fd().to_ne_bytes());
+        let (storages, mut sockets) = (attribute(REQUEST_STORAGES | NESTED, &map), Vec::new());
+        self.dump(OPEN, ExtensionFlags::INFO, &storages, |response| sockets.extend(tagged(response)))?;
         Ok(sockets)
     }
 
     /// Resets the connection, in every process that holds it. `false` if it was already gone.
-    pub fn destroy(&mut self, socket: &LaneSocket) -> io::Result<bool> {
+    pub fn destroy<T>(&mut self, socket: &Tagged<T>) -> io::Result<bool> {
         self.destroy_request(&request_for(socket.family, socket.id.clone()))
     }
 
@@ -126,6 +104,23 @@ impl SocketDiag {
         }
     }
 
+    fn dump(
+        &mut self,
+        states: StateFlags,
+        extensions: ExtensionFlags,
+        attributes: &[u8],
+        mut each: impl FnMut(InetResponse),
+    ) -> io::Result<()> {
+        for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
+            let (extensions, states) = (extensions.clone(), states.clone());
+            let request = InetRequest { extensions, states, ..request_for(family, socket_id) };
+            let dump = self.call(SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, &request, attributes, &mut each);
+            // A kernel without IPv6 has no such sockets to list.
+            dump.or_else(|error| if family == AF_INET6 && is_gone(&error) { Ok(()) } else { Err(error) })?;
+        }
+        Ok(())
+    }
+
     fn call(
         &mut self,
         message_type: u16,
@@ -134,31 +129,12 @@ impl SocketDiag {
         attributes: &[u8],
         mut each: impl FnMut(InetResponse),
     ) -> io::Result<()> {
-        let mut header = NetlinkHeader::default();
-        header.length = (HEADER_LENGTH + request.buffer_len() + attributes.len()) as u32;
-        header.message_type = message_type;
-        header.flags = NLM_F_REQUEST | flags;
-        self.socket.send(&[&emitted(&header), &emitted(request), attributes].concat(), 0)?;
-
-        let mut datagram = Vec::with_capacity(32 * 1024);
-        loop {
-            datagram.clear();
-            self.socket.recv(&mut datagram, 0)?;
-            let mut rest = &datagram[..];
-            while !rest.is_empty() {
-                let length = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?.length() as usize;
-                match NetlinkMessage::deserialize(&rest[..length]).map_err(io::Error::other)?.payload {
-                    NetlinkPayload::InnerMessage(SockDiagMessage::InetResponse(response)) => each(*response),
-                    NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
-                    NetlinkPayload::Done(done) if done.code < 0 => {
-                        return Err(io::Error::from_raw_os_error(-done.code));
-                    }
-                    NetlinkPayload::Error(_) | NetlinkPayload::Done(_) => return Ok(()),
-                    _ => {}
-                }
-                rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+        let request = raw_request(message_type, flags, &[&emitted(request), attributes].concat());
+        self.0.call(&request, |reply| {
+            if let SockDiagMessage::InetResponse(response) = reply {
+                each(*response);
             }
-        }
+        })
     }
 }
 
@@ -179,7 +155,7 @@ fn request_for_tuple(local: SocketAddr, remote: SocketAddr) -> InetRequest {
     request_for(if local.is_ipv4() { AF_INET } else { AF_INET6 }, id)
 }
 
-fn lane_socket(response: InetResponse) -> Option<LaneSocket> {
+fn tagged<T: FromBytes>(response: InetResponse) -> Option<Tagged<T>> {
     let (mut tag, mut info) = (None, TcpInfo::default());
     for attribute in &response.nlas {
         match attribute {
@@ -192,7 +168,7 @@ fn lane_socket(response: InetResponse) -> Option<LaneSocket> {
             _ => {}
         }
     }
-    Some(LaneSocket {
+    Some(Tagged {
         tag: tag?,
         connecting: 1 << response.header.state == StateFlags::SYN_SENT.bits(),
         bytes_sent: info.bytes_acked,
@@ -203,17 +179,11 @@ fn lane_socket(response: InetResponse) -> Option<LaneSocket> {
     })
 }
 
-fn first_storage(storages: &[u8]) -> Option<Tag> {
+fn first_storage<T: FromBytes>(storages: &[u8]) -> Option<T> {
     let storage = NlasIterator::new(storages).next()?.ok()?;
     let value =
         NlasIterator::new(storage.value()).flatten().find(|field| field.kind() == REPLY_STORAGE_VALUE)?;
-    Tag::read_from_bytes(value.value()).ok()
-}
-
-fn emitted(part: &impl Emitable) -> Vec<u8> {
-    let mut bytes = vec![0; part.buffer_len()];
-    part.emit(&mut bytes);
-    bytes
+    T::read_from_bytes(value.value()).ok()
 }
 
 fn is_gone(error: &io::Error) -> bool {

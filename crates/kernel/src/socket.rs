@@ -6,7 +6,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use hostlane_wire::options::Socket;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-const SO_NETNS_COOKIE: i32 = 71;
+/// From Linux 6.3. Its value has the last port in its upper half.
+pub const IP_LOCAL_PORT_RANGE: i32 = 51;
 const STATE_CLOSE: u8 = 7;
 const STATE_LISTEN: u8 = 10;
 
@@ -44,11 +45,6 @@ impl TcpInfo {
     pub fn is_listening(&self) -> bool {
         self.state == STATE_LISTEN
     }
-}
-
-/// Names the network namespace that a socket belongs to, for as long as the machine runs.
-pub fn netns_cookie(socket: impl AsFd) -> io::Result<u64> {
-    option(socket, libc::SOL_SOCKET, SO_NETNS_COOKIE)
 }
 
 pub fn option<T: FromBytes + IntoBytes>(socket: impl AsFd, level: i32, name: i32) -> io::Result<T> {

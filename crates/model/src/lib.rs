@@ -9,5 +9,6 @@ pub mod reason;
 pub mod report;
 pub mod sandbox;
 pub mod service;
+pub mod shared;
 pub mod view;
 pub mod wiring;

@@ -14,6 +14,11 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// Whether any of them is for the shaper to enforce.
+    pub fn need_shaping(&self) -> bool {
+        Self { max_connections: None, dscp: self.dscp.filter(|dscp| *dscp != 0), ..*self } != Self::default()
+    }
+
     /// Whether all that the pod sends, or receives, is limited on both paths together.
     pub fn has_total_bandwidth(&self) -> bool {
         self.egress_bandwidth.or(self.ingress_bandwidth).is_some()

@@ -93,6 +93,28 @@ pub enum Verdict<'view> {
     Denied,
 }
 
+impl Protocol {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::Udp => "udp",
+            Self::Sctp => "sctp",
+        }
+    }
+}
+
+impl Direction {
+    pub fn label(self) -> &'static str {
+        if self == Self::Ingress { "ingress" } else { "egress" }
+    }
+}
+
+impl Attempt {
+    pub fn tcp(direction: Direction, peer: IpAddr, port: u16) -> Self {
+        Self { direction, peer, protocol: Some(Protocol::Tcp), port }
+    }
+}
+
 impl Verdict<'_> {
     pub fn allows(self) -> bool {
         self != Self::Denied

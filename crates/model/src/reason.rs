@@ -56,6 +56,7 @@ reasons! {
     ControllerAway "controller-away" "without the controller, only kube-proxy knows the Service's backends",
     NoEndpoints "no-endpoints" "the Service has no ready endpoints",
     ServiceFeature "service-feature" "the Service uses a feature that only kube-proxy honours",
+    MixedService "mixed-service" "another backend of the Service is off the lane",
     Unknown "unknown" "the reason comes from a later version",
 }
 

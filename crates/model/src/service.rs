@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use crate::reason::Reason;
 
 /// A Service with more backends than this stays on the overlay.
-pub const MAX_BACKENDS: usize = 120;
+pub const MAX_BACKENDS: usize = 1000;
 
 /// One TCP port at one ClusterIP.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -11,6 +11,7 @@ use crate::limits::Limits;
 use crate::policy::{Group, GroupId, Member, NamedPorts, Policy};
 use crate::reason::Reason;
 use crate::service::ServicePort;
+use crate::shared::Shared;
 
 /// `namespace/name` of a NetworkPolicy.
 pub type PolicyName = Arc<str>;
@@ -44,13 +45,13 @@ pub struct LocalPod {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeView {
     /// Every node, this one included, by name.
-    pub nodes: BTreeMap<String, Node>,
+    pub nodes: Shared<BTreeMap<String, Node>>,
     /// By the UID that the runtime knows: for a static pod, not that of its mirror.
-    pub pods: HashMap<String, LocalPod>,
-    pub policies: HashMap<PolicyName, Policy>,
-    pub groups: HashMap<GroupId, Group>,
+    pub pods: Shared<HashMap<String, LocalPod>>,
+    pub policies: Shared<HashMap<PolicyName, Policy>>,
+    pub groups: Shared<HashMap<GroupId, Group>>,
     /// TCP ports of Services, by ClusterIP and port.
-    pub services: HashMap<SocketAddr, ServicePort>,
+    pub services: Shared<HashMap<SocketAddr, ServicePort>>,
 }
 
 /// One step from a view to the next. `None` removes.
@@ -106,12 +107,6 @@ impl NodeView {
             }
         }
     }
-
-    /// The node whose podCIDR holds `address`.
-    pub fn node_of(&self, address: IpAddr) -> Option<(&str, &Node)> {
-        let (name, node) = self.nodes.iter().find(|(_, node)| node.owns(address))?;
-        Some((name, node))
-    }
 }
 
 impl Node {
@@ -124,12 +119,12 @@ impl Node {
             .find_map(|family| address(self, family).zip(address(other, family)))
     }
 
+    pub fn owns(&self, address: IpAddr) -> bool {
+        self.pod_cidrs.iter().any(|cidr| cidr.contains(&address))
+    }
+
     /// Whether `address` is one that this node may give a pod, as opposed to its own on the overlay.
     pub fn has_pod_at(&self, address: IpAddr) -> bool {
         self.pod_cidrs.iter().any(|cidr| cidr.contains(&address) && tunnel_address(*cidr) != address)
-    }
-
-    pub fn owns(&self, address: IpAddr) -> bool {
-        self.pod_cidrs.iter().any(|cidr| cidr.contains(&address))
     }
 }

@@ -13,6 +13,9 @@ pub struct PodNetwork {
     pub mtu: u32,
 }
 
+/// The name of the VXLAN device.
+pub const TUNNEL: &str = "hostlane.vx";
+
 /// IPv6 does not run on a link with a smaller MTU.
 pub const MIN_IPV6_MTU: u32 = 1280;
 

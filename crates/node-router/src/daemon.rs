@@ -1,251 +1,162 @@
-//! The router as a whole: the one writer of its state, and the order in which the parts follow a change.
+//! The router as a whole: starts every task, publishes the snapshots, and stops if any task ends.
 
 use std::fs;
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, Result};
+use backon::{BackoffBuilder, ExponentialBuilder};
 use hostlane_api::http::Endpoint;
 use hostlane_model::paths::Paths;
 use hostlane_model::sandbox::{Sandbox, SandboxId};
-use hostlane_model::view::Update;
-use parking_lot::{Mutex, RwLock};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{mpsc, watch};
 
-use crate::audit::Audit;
 use crate::config::Config;
-use crate::lane::report::Counters;
-use crate::lane::revocation::Revoker;
-use crate::lane::{self, Lane};
-use crate::nri::{self, Nri};
-use crate::overlay::Overlay;
-use crate::state::{SharedState, State};
-use crate::uplink::Uplink;
-use crate::{inspect, install, node_api, records, repair};
+use crate::controller_client::Controller;
+use crate::enforce::firewall;
+use crate::enforce::lane_sockets::{Cause, LaneSockets};
+use crate::enforce::revoker::Revoker;
+use crate::flows::{self, Flows};
+use crate::inspect::{self, Router};
+use crate::lane::{self, Inputs, Running};
+use crate::runtime::cni::Cni;
+use crate::runtime::{nri, records, repair};
+use crate::shaping::Shaping;
+use crate::snapshot::Snapshot;
+use crate::tasks::Tasks;
+use crate::{install, network, node_api};
 
-/// How long a registration waits to hear of its pod before the CNI plugin has to ask again.
-const POD_PATIENCE: Duration = Duration::from_secs(5);
-/// How long the first pod waits for the runtime to accept the NRI plugin. After that, it gets no shim.
-const NRI_PATIENCE: Duration = Duration::from_secs(1);
-/// A failed start of the lane is tried again after a pause that doubles within these bounds.
-const LANE_RETRY: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(16)];
-
-pub struct Router {
-    pub config: Arc<Config>,
-    pub state: SharedState,
-    pub uplink: Uplink,
-    pub audit: Audit,
-    pub overlay: Overlay,
-    pub counters: Counters,
-    /// Why this node has only the overlay, until the lane has started.
-    pub lane_failure: Mutex<Option<String>>,
-    /// The pods that have no network.
-    pub lost: Mutex<Vec<String>>,
-    lane: OnceLock<(Arc<Lane>, Nri)>,
-    revoker: Revoker,
-    view_changed: Notify,
-    first_pod: OnceLock<Instant>,
-}
+/// After a failed start of the lane: from a second, doubling.
+const LANE_RETRY: ExponentialBuilder =
+    ExponentialBuilder::new().with_max_delay(Duration::from_secs(16)).without_max_times();
 
 /// Runs until SIGTERM.
-pub async fn run(config: Config) -> anyhow::Result<()> {
-    let mut terminated = signal(SignalKind::terminate())?;
+pub async fn run(config: Config) -> Result<()> {
+    let (config, paths, mut terminated) =
+        (Arc::new(config), Paths::default(), signal(SignalKind::terminate())?);
     let http = Endpoint::bind(config.http_address).context("binding the HTTP address")?;
     // On a full disk, the programs that are already there must do.
-    let installed = install::programs(&config).is_ok();
-    let (updates, mut received) = mpsc::channel(64);
-    let router = Arc::new(Router::start(Arc::new(config), updates)?);
-    if !router.start_lane().await {
-        tokio::spawn(router.clone().retry_lane());
-    }
+    let is_installed = install::programs(&config).is_ok();
+    fs::create_dir_all(&paths.run)?;
+    let mut snapshot = Snapshot { node_name: config.node_name.clone(), ..Snapshot::default() };
+    snapshot.sandboxes.extend(records::recover(&paths).into_iter().map(|it| (it.id(), Arc::new(it))));
 
-    let overlay = router.overlay.clone();
-    let readiness = move || overlay.ready().then_some(()).ok_or_else(|| "the overlay is not set up".into());
-    tokio::spawn(http.serve(inspect::metrics(&router), readiness));
-    tokio::spawn(inspect::advise(router.clone()));
-    let repaired = router.clone();
-    tokio::task::spawn_blocking(move || repair::run(&repaired, installed));
-    let mut node_api = tokio::spawn(node_api::serve(router.clone()));
+    let ((tasks, mut ended), (publisher, snapshots)) =
+        (Tasks::new(), watch::channel(Arc::new(snapshot.clone())));
+    let ((updates, mut updated), (changes, mut changed)) = (mpsc::channel(64), mpsc::channel(64));
+    let (controller, (flows, logged)) = (Controller::start(&config, updates, &tasks), Flows::new());
+    controller.report_sandboxes(&snapshot);
+    tasks.spawn("flow log", flows::write(logged, snapshots.clone(), controller.clone()));
+    let shaper = Shaping::new(config.lane_ports.clone());
+    let (meter, mut shaping) = (shaper.meter.clone(), shaper.fault.subscribe());
+    let network = network::start(config.clone(), snapshots.clone(), shaper, flows.clone(), &tasks)?;
+    let sockets =
+        LaneSockets { flows: flows.clone(), controller: controller.clone(), shaping: shaping.clone() };
+    let revoker = Revoker::start(sockets, snapshots.clone(), &tasks);
+    // Pods may have been deleted while no router ran.
+    revoker.wake(Cause::DeletedPod);
 
-    // Without any one of these, the node would go on reporting health while its policy went stale.
-    let mut batch = Vec::new();
+    let inputs = Inputs {
+        config: config.clone(),
+        snapshots: snapshots.clone(),
+        shaping: shaping.clone(),
+        controller: controller.clone(),
+        flows,
+        revoker: revoker.clone(),
+    };
+    let ((lane_status, mut lane), (connected, has_nri)) =
+        (watch::channel(Err(String::new())), watch::channel(false));
+    tasks.spawn("lane start and NRI", run_lane(inputs.clone(), tasks.clone(), lane_status, connected));
+    lane.changed().await?;
+    let lost = repair::start(config, snapshots.clone(), controller.clone(), is_installed, &tasks);
+    let router = Arc::new(Router {
+        inputs,
+        network: network.clone(),
+        lane: lane.clone(),
+        has_nri: has_nri.clone(),
+        meter,
+        lost,
+    });
+    let cni = Cni {
+        changes,
+        snapshots,
+        network: network.clone(),
+        lane: lane.clone(),
+        has_nri,
+        first_pod: Default::default(),
+    };
+    let readiness =
+        move || network.is_ready().then_some(()).ok_or_else(|| "the overlay is not set up".into());
+    tasks.spawn("HTTP", http.serve(inspect::metrics(&router), readiness));
+    tasks.spawn("advice", inspect::advise(router.clone()));
+    tasks.spawn("node API", node_api::serve(cni, router).context("opening the node's socket")?);
+
     loop {
+        let (before, mut batch, mut waiter) = (snapshot.clone(), Vec::new(), None);
         tokio::select! {
-            count = received.recv_many(&mut batch, 64) => match count {
-                0 => bail!("the task that follows the controller has ended"),
-                _ => router.apply(batch.drain(..)),
+            1.. = updated.recv_many(&mut batch, 64) => for update in batch {
+                snapshot.generation = Some(update.generation);
+                snapshot.view.apply(update);
             },
-            () = router.overlay.ended() => bail!("the task that keeps the overlay has ended"),
-            () = router.revoker.ended() => bail!("the thread that revokes lane connections has ended"),
-            () = router.overlay.shaping_changed() => router.reconsider(),
-            ended = &mut node_api => return ended?.context("serving the node's socket"),
+            Some((id, sandbox, reply)) = changed.recv() => {
+                set_sandbox(&mut snapshot, id, sandbox);
+                controller.report_sandboxes(&snapshot);
+                waiter = Some(reply);
+            }
+            Ok(()) = shaping.changed() => revoker.wake(Cause::Change),
+            Some(error) = ended.recv() => return Err(error),
             _ = terminated.recv() => break,
         }
+        snapshot.revision += 1;
+        publisher.send_replace(Arc::new(snapshot.clone()));
+        waiter.into_iter().for_each(|reply| _ = reply.send(snapshot.revision));
+        // The revoker does not wait for the lane, which wakes it again once admission has closed.
+        if before.sandboxes.keys().any(|id| !snapshot.sandboxes.contains_key(id)) {
+            revoker.wake(Cause::DeletedPod);
+        } else if snapshot.differs_beyond_services(&before) {
+            revoker.wake(Cause::Change);
+        }
     }
-    router.lane().iter().for_each(|lane| lane.stop());
-    crate::overlay::hand_over().await
+    let running = lane.borrow().clone();
+    if let Ok(running) = running {
+        running.stop().await;
+    }
+    firewall::hand_over()
 }
 
-impl Router {
-    fn start(config: Arc<Config>, updates: mpsc::Sender<Update>) -> anyhow::Result<Self> {
-        let paths = Paths::default();
-        fs::create_dir_all(&paths.run)?;
-        let sandboxes = records::recover(&paths).into_iter().map(|it| (it.id(), Arc::new(it))).collect();
-        let state = Arc::new(RwLock::new(State {
-            node_name: config.node_name.clone(),
-            sandboxes,
-            ..State::default()
-        }));
-
-        let uplink = Uplink::start(&config, updates);
-        report_sandboxes(&uplink, &state.read());
-        let audit = Audit::new(state.clone(), uplink.clone());
-        let overlay = Overlay::start(config.clone(), state.clone(), audit.clone())?;
-        let revoker = Revoker::start(state.clone(), audit.clone(), uplink.clone())?;
-        let (counters, lane_failure, lost, lane, view_changed, first_pod) = Default::default();
-        Ok(Self {
-            config,
-            state,
-            uplink,
-            audit,
-            overlay,
-            counters,
-            lane_failure,
-            lost,
-            lane,
-            revoker,
-            view_changed,
-            first_pod,
-        })
+fn set_sandbox(snapshot: &mut Snapshot, id: SandboxId, sandbox: Option<Sandbox>) {
+    if snapshot.sandboxes.get(&id).map(Arc::as_ref) != sandbox.as_ref() {
+        // A sandbox that was never unregistered cannot keep an address that has been given out again.
+        let taken = sandbox.iter().flat_map(|it| &it.addresses);
+        snapshot
+            .sandboxes
+            .retain(|other, it| *other != id && !taken.clone().any(|own| it.addresses.contains(own)));
+        snapshot.sandboxes.extend(sandbox.map(|sandbox| (id, Arc::new(sandbox))));
     }
+}
 
-    pub fn lane(&self) -> Option<&Arc<Lane>> {
-        self.lane.get().map(|(lane, _)| lane)
-    }
-
-    /// Whether new containers are being offered to the lane.
-    pub fn has_nri(&self) -> bool {
-        self.lane.get().is_some_and(|(_, nri)| nri.connected())
-    }
-
-    async fn start_lane(&self) -> bool {
-        let parts = lane::Parts {
-            config: self.config.clone(),
-            state: self.state.clone(),
-            audit: self.audit.clone(),
-            uplink: self.uplink.clone(),
-            overlay: self.overlay.clone(),
-            revoker: self.revoker.clone(),
-            counters: self.counters.clone(),
-        };
-        let lane = match Lane::start(parts).await {
-            Ok(lane) => lane,
-            Err(error) => {
+/// Tries until the lane starts. Only then are containers given the shim.
+async fn run_lane(
+    inputs: Inputs,
+    tasks: Tasks,
+    status: watch::Sender<Result<Running, String>>,
+    connected: watch::Sender<bool>,
+) {
+    for pause in LANE_RETRY.build() {
+        match lane::start(inputs.clone(), &tasks).await.map_err(|error| format!("{error:#}")) {
+            Ok(running) => {
+                tracing::info!(lsm = running.has_lsm, "the guard passed its self-test");
+                status.send_modify(|status| *status = Ok(running.clone()));
+                return nri::run(&inputs.config.nri_socket, running, inputs.snapshots, connected).await;
+            }
+            Err(cause) => {
                 lane::close_admission();
-                let cause = format!("{error:#}");
-                if self.lane_failure.lock().replace(cause.clone()).as_ref() != Some(&cause) {
+                if status.send_replace(Err(cause.clone())).err().as_ref() != Some(&cause) {
                     tracing::error!(cause, "this node has no lane, and its pods use the overlay");
                 }
-                return false;
+                tokio::time::sleep(pause).await;
             }
-        };
-        tracing::info!(lsm = lane.has_lsm(), fault = lane.fault(), "the guard passed its self-test");
-        let nri = nri::start(self.config.nri_socket.clone(), lane.clone(), self.state.clone());
-        self.lane.get_or_init(|| (lane, nri));
-        self.lane_failure.lock().take();
-        self.reconsider();
-        true
-    }
-
-    async fn retry_lane(self: Arc<Self>) {
-        let [mut pause, longest] = LANE_RETRY;
-        loop {
-            tokio::time::sleep(pause).await;
-            if self.start_lane().await {
-                return;
-            }
-            pause = longest.min(2 * pause);
         }
     }
-
-    /// The revoker does not wait for the lane, which wakes it again once admission has closed.
-    fn reconsider(&self) {
-        self.revoker.wake(Vec::new());
-        self.lane().iter().for_each(|lane| lane.reconsider());
-    }
-
-    fn apply(&self, updates: impl Iterator<Item = Update>) {
-        {
-            let state = &mut *self.state.write();
-            for update in updates {
-                state.generation = Some(update.generation);
-                state.view.apply(update);
-            }
-            state.steered.retain(|service, steered| {
-                state.view.services.get(service).is_some_and(|port| port.backends.as_ref() == Ok(steered))
-            });
-        }
-        self.overlay.wake();
-        self.reconsider();
-        self.view_changed.notify_waiters();
-    }
-
-    /// Returns once the sandbox's policy is in force. Until then the firewall lets it send nothing.
-    pub async fn register(&self, sandbox: Sandbox) -> anyhow::Result<()> {
-        let sandbox = Arc::new(sandbox);
-        let known = async {
-            loop {
-                let changed = self.view_changed.notified();
-                if sandbox.pod.is_none() || self.state.read().pod_of(&sandbox).is_some() {
-                    return;
-                }
-                changed.await;
-            }
-        };
-        tokio::time::timeout(POD_PATIENCE, known)
-            .await
-            .ok()
-            .context("the controller has not told of the pod")?;
-        let deadline = *self.first_pod.get_or_init(Instant::now) + NRI_PATIENCE;
-        while self.lane().is_some() && !self.has_nri() && Instant::now() < deadline {
-            tokio::time::sleep(Duration::from_millis(5)).await;
-        }
-
-        // A sandbox that was never unregistered cannot keep an address that has been given out again.
-        let holds_address = |other: &Sandbox| other.addresses.iter().any(|it| sandbox.addresses.contains(it));
-        let displaced: Vec<_> =
-            self.state.read().sandboxes.values().filter(|it| holds_address(it)).cloned().collect();
-        displaced.iter().filter(|other| **other != sandbox).for_each(|other| self.remove(other.id()));
-        {
-            let mut state = self.state.write();
-            state.sandboxes.insert(sandbox.id(), sandbox.clone());
-            report_sandboxes(&self.uplink, &state);
-        }
-        let synced = self.overlay.sync();
-        let joined = async { self.lane().iter().for_each(|lane| lane.join(&sandbox)) };
-        tokio::join!(synced, joined).0
-    }
-
-    /// Returns once the sandbox's addresses may be given to another.
-    pub async fn unregister(&self, id: SandboxId) -> anyhow::Result<()> {
-        self.remove(id);
-        self.overlay.sync().await
-    }
-
-    fn remove(&self, id: SandboxId) {
-        let mut state = self.state.write();
-        if state.sandboxes.remove(&id).is_some() {
-            report_sandboxes(&self.uplink, &state);
-            drop(state);
-            self.lane().iter().for_each(|lane| lane.leave(id));
-            self.revoker.wake_for_leaver();
-        }
-    }
-}
-
-fn report_sandboxes(uplink: &Uplink, state: &State) {
-    let pods =
-        state.sandboxes.values().filter_map(|it| Some((it.pod.as_ref()?.uid.clone(), it.addresses.clone())));
-    uplink.report_sandboxes(pods.collect());
 }

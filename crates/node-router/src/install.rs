@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -63,9 +63,9 @@ pub(crate) fn place(path: &Path, content: &[u8], mode: u32) -> Result<()> {
     let draft = path.with_added_extension("draft");
     let write = || -> io::Result<()> {
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        let mut file = File::create(&draft)?;
-        file.write_all(content)?;
+        let mut file = File::options().write(true).create(true).truncate(true).mode(mode).open(&draft)?;
         file.set_permissions(Permissions::from_mode(mode))?;
+        file.write_all(content)?;
         file.sync_all()?;
         // A program that is still open for writing cannot be run.
         drop(file);

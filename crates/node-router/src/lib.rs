@@ -1,16 +1,19 @@
-//! The per-node daemon: overlay, firewall, grants and injection.
+//! The per-node daemon. `docs/architecture.md` says which task owns what, and which module may import which.
 
-pub mod audit;
 pub mod config;
+pub mod controller_client;
 pub mod daemon;
+pub mod enforce;
+pub mod flows;
 pub mod inspect;
 pub mod install;
 pub mod lane;
+mod netlink;
+pub mod network;
 mod node_api;
-pub mod nri;
-pub mod overlay;
-mod records;
-mod repair;
-pub mod state;
+pub mod runtime;
+pub mod shaping;
+pub mod snapshot;
+mod sysctl;
+pub mod tasks;
 pub mod uninstall;
-pub mod uplink;

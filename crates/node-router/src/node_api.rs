@@ -13,37 +13,39 @@ use tokio_stream::wrappers::UnixListenerStream;
 use tonic::transport::Server;
 use tonic::{Request, Response, Status};
 
-use crate::daemon::Router;
-use crate::{inspect, records};
+use crate::inspect::{self, Router};
+use crate::runtime::cni::Cni;
+use crate::runtime::records;
 
-pub async fn serve(router: Arc<Router>) -> anyhow::Result<()> {
-    let paths = Paths::default();
-    let socket = UnixListener::from(passing::listen(&paths.node_socket(), SocketType::STREAM, 0o600)?);
+pub fn serve(cni: Cni, router: Arc<Router>) -> std::io::Result<impl Future<Output = ()>> {
+    let socket =
+        UnixListener::from(passing::listen(&Paths::default().node_socket(), SocketType::STREAM, 0o600)?);
     let incoming = UnixListenerStream::new(tokio::net::UnixListener::from_std(socket)?);
-    Ok(Server::builder().serve_with_incoming(NodeServer::new(NodeApi { router, paths }), incoming).await?)
+    let server = Server::builder().serve_with_incoming(NodeServer::new(NodeApi { cni, router }), incoming);
+    Ok(async { server.await.unwrap_or_else(|error| tracing::error!(%error, "the node's socket has failed")) })
 }
 
 struct NodeApi {
+    cni: Cni,
     router: Arc<Router>,
-    paths: Paths,
 }
 
 #[tonic::async_trait]
 impl Node for NodeApi {
     async fn register(&self, request: Request<SandboxRef>) -> Result<Response<Registered>, Status> {
-        let record = records::read(&self.paths.record(SandboxId(request.get_ref().id)));
+        let record = records::read(&Paths::default().record(SandboxId(request.get_ref().id)));
         let sandbox = record.map_err(|error| Status::failed_precondition(format!("{error:#}")))?;
-        self.router.register(sandbox).await.map_err(unavailable)?;
+        self.cni.register(sandbox).await.map_err(unavailable)?;
         Ok(Response::new(Registered {}))
     }
 
     async fn unregister(&self, request: Request<SandboxRef>) -> Result<Response<Unregistered>, Status> {
-        self.router.unregister(SandboxId(request.get_ref().id)).await.map_err(unavailable)?;
+        self.cni.unregister(SandboxId(request.get_ref().id)).await.map_err(unavailable)?;
         Ok(Response::new(Unregistered {}))
     }
 
     async fn check(&self, request: Request<SandboxRef>) -> Result<Response<Registered>, Status> {
-        let known = self.router.state.read().sandboxes.contains_key(&SandboxId(request.get_ref().id));
+        let known = self.cni.snapshots.borrow().sandboxes.contains_key(&SandboxId(request.get_ref().id));
         known
             .then(|| Response::new(Registered {}))
             .ok_or_else(|| Status::not_found("the sandbox is not registered"))

@@ -10,7 +10,7 @@ use rustix::fs::{Access, access};
 use rustix::io::Errno;
 
 use crate::config::CniFolders;
-use crate::{install, lane, overlay};
+use crate::{install, lane, network};
 
 #[derive(Args, Debug)]
 pub struct Options {
@@ -40,7 +40,7 @@ pub async fn run(Options { dry_run, cni }: Options) -> Result<()> {
         install::remove(&cni),
         lane::dismantle().context("ending the lane"),
         Site::remove().context("removing the guard"),
-        overlay::uninstall().await,
+        network::uninstall().await,
     ];
     let removed = folders.iter().map(|folder| install::remove_path(folder));
     outcomes.into_iter().chain(removed).fold(Ok(()), Result::and)?;

@@ -48,9 +48,12 @@ fn accept_in_pod(call: &Call, listener: &Listener) -> sys::Result<c_int> {
     if connection.int_option(libc::SOL_SOCKET, libc::SO_MARK) == Some(DOORBELL_MARK as c_int) {
         let flags = if call.number == libc::SYS_accept4 { call.int(3) } else { 0 };
         // Unclaimed, the doorbell is itself a working connection: the keeper relays it.
-        let _ = claim(connection, flags, listener);
+        let is_claimed = claim(connection, flags, listener).is_some();
         if !listener.companion.offer_direct(call.fd(0)) {
             listener.ask_again();
+        }
+        if !is_claimed {
+            listener.keep_asking();
         }
     }
     Ok(connection.0)

@@ -1,37 +1,24 @@
 //! `connect`: put a host socket in the place of the program's, if the guard lets it through.
 
+use core::cell::Cell;
+use core::ffi::c_int;
 use core::{ptr, slice};
 
 use hostlane_wire::address::Endpoint;
-use hostlane_wire::hints::Hint;
-use hostlane_wire::options::{Options, Socket as _};
-use hostlane_wire::refusal::{Refusal, steered};
+use hostlane_wire::connect::{self, Connect, is_refusal};
+use hostlane_wire::options::{self, Options, Socket as _};
 
 use crate::next::{Call, Outcome};
 use crate::socket::{self, History, Socket};
 use crate::sys::{Errno, Fd, Owned};
-use crate::time::{self, Backoff};
-use crate::{board, node, spares};
-
-/// Set when grants have lapsed and the router is away, so that each connect does not waste a spare.
-static GRANTS_LAPSED: Backoff = Backoff::new();
-
-enum Path {
-    /// The descriptor is now a host socket, and its handshake has begun.
-    Lane { blocking: bool },
-    /// To the Service backend that this TTL selects, on the overlay.
-    Steered { destination: Endpoint, ttl: u8 },
-}
+use crate::{board, node, spares, time};
 
 pub fn connect(call: &Call) -> Outcome {
     let Some(socket) = socket::begin_connecting(call.fd(0)) else { return connect_again(call) };
-    match choose_path(call, socket) {
+    match move_to_lane(call, socket) {
         None => Outcome::Pass,
-        Some(Path::Lane { blocking: false }) => Outcome::Failed(Errno(libc::EINPROGRESS)),
-        Some(Path::Lane { blocking: true }) => await_handshake(call, socket),
-        Some(Path::Steered { destination, ttl }) => {
-            steered(call.fd(0), destination, ttl, || call.run()).into()
-        }
+        Some(flags) if flags & libc::O_NONBLOCK != 0 => Outcome::Failed(Errno(libc::EINPROGRESS)),
+        Some(_) => await_handshake(call, socket),
     }
 }
 
@@ -43,62 +30,65 @@ fn address(call: &Call) -> Option<&[u8]> {
     valid.then(|| unsafe { slice::from_raw_parts(start, length) })
 }
 
-/// `None` is the overlay, and leaves the program's socket as it was.
-fn choose_path(call: &Call, socket: &Socket) -> Option<Path> {
+/// Puts a host socket whose handshake has begun under the descriptor, and returns its status flags.
+fn move_to_lane(call: &Call, socket: &Socket) -> Option<c_int> {
     let (fd, address) = (call.fd(0), address(call)?);
     let destination = Endpoint::parse(address).filter(|destination| destination.ipv6 == socket.is_ipv6())?;
-    let board = board::open().filter(|board| board.covers(destination))?;
-    let hint = board.hint(destination, || time::now() / 1000);
-    if matches!(hint, Some(Hint::Overlay { .. })) || GRANTS_LAPSED.is_active() {
-        return None;
-    }
-
-    let history = socket.history(fd)?;
-    let flags = fd.status_flags().ok()?;
-    let swappable = flags & libc::O_ASYNC == 0
-        && fd.netns_cookie()? == board.netns_cookie()
-        && can_be_repeated(fd, history, destination);
-    if !swappable || hint.is_none() && !node::dial(destination)? {
-        return None;
-    }
-
-    let spare = spares::take(destination.ipv6)?;
-    history.options.copy(fd, *spare)?;
-    spare.set_status_flags(flags | libc::O_NONBLOCK).ok()?;
-    let mut result = spare.connect(address);
-    if hint.is_some() && refusal(result) == Some(Refusal::NoGrant) {
-        match node::dial(destination) {
-            Some(true) => result = spare.connect(address),
-            Some(false) => {}
-            None => GRANTS_LAPSED.start(),
-        }
-    }
-    if let Some(Refusal::Steer { ttl }) = refusal(result) {
-        return Some(Path::Steered { destination, ttl });
-    }
-    if !matches!(result, Ok(()) | Err(Errno(libc::EINPROGRESS))) {
-        return None;
-    }
-
-    let blocking = flags & libc::O_NONBLOCK == 0;
-    if blocking {
+    let hooked = Hooked { fd, address, destination, socket, known: Cell::new(None) };
+    let spare = connect::begin(&hooked, board::open()?, destination)?;
+    let (history, flags) = hooked.known.get()?;
+    if flags & libc::O_NONBLOCK == 0 {
         spare.set_status_flags(flags).ok()?;
     }
     socket.follow(*spare);
-    swap(fd, &spare, history).map(|()| Path::Lane { blocking })
+    swap(fd, &spare, history).map(|()| flags)
 }
 
-fn refusal<T>(result: Result<T, Errno>) -> Option<Refusal> {
-    Refusal::from_errno(result.err()?.0)
+struct Hooked<'a> {
+    fd: Fd,
+    address: &'a [u8],
+    destination: Endpoint,
+    socket: &'a Socket,
+    /// With the status flags. A connect that the hints leave on the overlay is spared reading them.
+    known: Cell<Option<(History, c_int)>>,
 }
 
-/// Whether a host socket can be made to look as this one does.
-fn can_be_repeated(fd: Fd, History { options, watch }: History, destination: Endpoint) -> bool {
-    options.suit_a_client(fd, destination)
-        && fd.local_name().is_some_and(Endpoint::is_unbound)
-        && fd.fcntl(libc::F_GETOWN, 0) == Ok(0)
-        // Repeating the registration shows that the number still means that epoll instance.
-        && watch.is_none_or(|watch| !watch.is_one_shot() && watch.apply(libc::EPOLL_CTL_MOD, fd).is_ok())
+impl Connect for Hooked<'_> {
+    type Spare = Owned;
+
+    fn second(&self) -> u64 {
+        time::now() / 1000
+    }
+
+    fn socket(&self) -> Option<(impl options::Socket, Options)> {
+        // Grants lapse while the router is away, and each connect would waste a spare to learn that.
+        let history = self.socket.history(self.fd).filter(|_| !node::router_is_away())?;
+        self.known.set(Some((history, self.fd.status_flags().ok()?)));
+        Some((self.fd, history.options))
+    }
+
+    fn is_swappable(&self) -> bool {
+        let Some((History { watch, .. }, flags)) = self.known.get() else { return false };
+        flags & libc::O_ASYNC == 0
+            && self.fd.local_name().is_some_and(Endpoint::is_unbound)
+            && self.fd.fcntl(libc::F_GETOWN, 0) == Ok(0)
+            // Repeating the registration shows that the number still means that epoll instance.
+            && watch.is_none_or(|it| !it.is_one_shot() && it.apply(libc::EPOLL_CTL_MOD, self.fd).is_ok())
+    }
+
+    fn dial(&self) -> bool {
+        node::dial(self.destination)
+    }
+
+    fn spare(&self, options: Options) -> Option<Owned> {
+        let spare = spares::take(self.destination.ipv6)?;
+        options.copy(self.fd, *spare)?;
+        spare.set_status_flags(self.known.get()?.1 | libc::O_NONBLOCK).ok().map(|()| spare)
+    }
+
+    fn connect(&self, spare: &Owned) -> Result<(), c_int> {
+        spare.connect(self.address).map_err(|errno| errno.0)
+    }
 }
 
 fn swap(fd: Fd, replacement: &Owned, history: History) -> Option<()> {
@@ -126,7 +116,7 @@ fn await_handshake(call: &Call, socket: &Socket) -> Outcome {
 /// Linux lets a socket dial again after a failure. If it is a host socket by now, the guard may refuse.
 fn connect_again(call: &Call) -> Outcome {
     let result = call.run();
-    if refusal(result).is_none() && result != Err(Errno(libc::EDQUOT)) {
+    if !result.is_err_and(|errno| is_refusal(errno.0)) {
         return result.into();
     }
     return_to_pod(call.fd(0)).map_or(Outcome::Failed(Errno(libc::ENOBUFS)), |()| Outcome::Pass)

@@ -24,8 +24,8 @@ pub struct Listener {
     /// Those set by this process, which a doorbell passes on to its connection.
     options: AtomicU64,
     tcp: AtomicBool,
-    /// The router has given its last word, yes or no.
-    settled: AtomicBool,
+    /// The router is asked until this is positive. Each yes or no adds one.
+    answers: AtomicI32,
     asked: Backoff,
     pub companion: Companion,
     /// Alternates while both have connections waiting, so that neither starves.
@@ -83,20 +83,26 @@ impl Listener {
     }
 
     pub fn ask_again(&self) {
-        self.settled.store(false, Relaxed);
+        self.answers.fetch_min(0, Relaxed);
         self.asked.clear();
+    }
+
+    /// An unclaimed doorbell takes the listener off the lane within a second, and only asking after that
+    /// brings it back.
+    pub fn keep_asking(&self) {
+        self.answers.store(-2, Relaxed);
     }
 
     /// Asks the router for the companion, unless that is settled or was tried within the last second.
     pub fn attach(&self, fd: Fd) {
-        if self.settled.load(Relaxed) || !self.asked.take_turn() {
+        if self.answers.load(Relaxed) > 0 || !self.asked.take_turn() {
             return;
         }
         match node::listen(fd, !self.options().suit_a_listener()) {
             Listened::Later => return,
             Listened::Never => self.companion.close(),
             Listened::Companion(companion) => {
-                let _ = Options::that_differ(fd, *companion).copy(fd, *companion);
+                Options::align(fd, *companion);
                 if let Some(owner) =
                     self.companion.hold(*companion).and_then(|kept| OWNERS.get_or_create(kept))
                 {
@@ -105,7 +111,7 @@ impl Listener {
                 self.companion.offer_direct(fd);
             }
         }
-        self.settled.store(true, Relaxed);
+        self.answers.fetch_add(1, Relaxed);
     }
 }
 

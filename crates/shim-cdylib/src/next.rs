@@ -122,7 +122,11 @@ impl Call {
 
     /// A call that can block is made a cancellation point in the way of the glibc versions that get here.
     fn run_without_libc(&self) -> sys::Result<c_int> {
-        let blocks = matches!(self.number, libc::SYS_connect | libc::SYS_accept | libc::SYS_accept4);
+        let blocks = matches!(
+            (self.number, self.int(1)),
+            (libc::SYS_connect | libc::SYS_accept | libc::SYS_accept4, _)
+                | (libc::SYS_fcntl, libc::F_SETLKW | libc::F_OFD_SETLKW)
+        );
         let set_cancel_type = LIBC.pthread_setcanceltype.filter(|_| blocks && self.next.is_some());
         let mut previous = 0;
         if let Some(set) = set_cancel_type {

@@ -13,14 +13,15 @@ use crate::sys::{Fd, Owned};
 use crate::time::{Backoff, Deadline};
 
 const PATIENCE: u64 = 250;
-/// The keeper may be handing over a connection, which would be lost if nobody waited for it.
-const CLAIM_PATIENCE: u64 = 5000;
+/// A connection whose claim is given up is relayed for as long as it lasts.
+const CLAIM_PATIENCE: u64 = 1000;
 
 pub static HINTS: PodFile = PodFile::new(hostlane_wire::HINTS_FILE);
 static ROUTER: PodFile = PodFile::new(hostlane_wire::ROUTER_SOCKET);
 static KEEPER: PodFile = PodFile::new(hostlane_wire::KEEPER_SOCKET);
 
 static DIAL_FAILED: Backoff = Backoff::new();
+static KEEPER_STALLED: Backoff = Backoff::new();
 
 /// A file in the pod's staged directory, as a Unix socket address.
 pub struct PodFile([u8; 32]);
@@ -49,16 +50,18 @@ impl PodFile {
     }
 }
 
-/// Whether the destination is granted. `None` if the router is away.
-pub fn dial(destination: Endpoint) -> Option<bool> {
-    if DIAL_FAILED.is_active() {
-        return None;
-    }
+/// Whether a dial has gone unanswered within the last second.
+pub fn router_is_away() -> bool {
+    DIAL_FAILED.is_active()
+}
+
+/// Whether the destination is granted.
+pub fn dial(destination: Endpoint) -> bool {
     let reply = call_router::<DialReply>(grpc::DIAL, &DialRequest::from(destination), None);
     if reply.is_none() {
         DIAL_FAILED.start();
     }
-    reply.map(|(reply, _)| reply.granted)
+    reply.is_some_and(|(reply, _)| reply.granted)
 }
 
 pub enum Listened {
@@ -106,7 +109,7 @@ pub enum Answer {
 
 /// `None` if the keeper is away.
 pub fn ask_keeper(request: keeper::Request) -> Option<Answer> {
-    let keeper = KEEPER.connect(libc::SOCK_SEQPACKET)?;
+    let keeper = (!KEEPER_STALLED.is_active()).then(|| KEEPER.connect(libc::SOCK_SEQPACKET))??;
     let mut patience = PATIENCE;
     if let keeper::Request::Claim { .. } = request {
         // With no number free for it, the kernel would drop the connection in the answer.
@@ -114,7 +117,11 @@ pub fn ask_keeper(request: keeper::Request) -> Option<Answer> {
         patience = CLAIM_PATIENCE;
     }
     keeper.send(&request.encode(), None).ok()?;
-    Deadline::after(patience).wait_for(*keeper)?;
+    if Deadline::after(patience).wait_for(*keeper).is_none() {
+        KEEPER_STALLED.start();
+        // From here the keeper's answer fails, so it keeps a connection that would be lost in it.
+        keeper.shut_down();
+    }
     let mut answer = [keeper::NO];
     match keeper.receive(&mut answer).ok()? {
         (0, _) => None,

@@ -15,7 +15,6 @@ pub type Result<T> = core::result::Result<T, Errno>;
 
 const MAX_ERRNO: isize = 4095;
 const SO_COOKIE: c_int = 57;
-const SO_NETNS_COOKIE: c_int = 71;
 
 pub fn padded<const N: usize>(given: [usize; N]) -> [usize; 6] {
     core::array::from_fn(|index| given.get(index).copied().unwrap_or(0))
@@ -100,16 +99,13 @@ impl Fd {
 
     /// Names a socket until the next boot. Never zero.
     pub fn cookie(self) -> Option<u64> {
-        self.fixed_option(libc::SOL_SOCKET, SO_COOKIE).map(u64::from_ne_bytes)
+        let mut value = [0; size_of::<u64>()];
+        self.option(libc::SOL_SOCKET, SO_COOKIE, &mut value).map(|_| u64::from_ne_bytes(value))
     }
 
-    pub fn netns_cookie(self) -> Option<u64> {
-        self.fixed_option(libc::SOL_SOCKET, SO_NETNS_COOKIE).map(u64::from_ne_bytes)
-    }
-
-    fn fixed_option<const N: usize>(self, level: c_int, name: c_int) -> Option<[u8; N]> {
-        let mut value = [0; N];
-        self.option(level, name, &mut value).map(|_| value)
+    pub fn shut_down(self) {
+        // SAFETY: the arguments are numbers.
+        let _ = unsafe { call(libc::SYS_shutdown, [self.word(), libc::SHUT_RD as usize]) };
     }
 
     pub fn local_name(self) -> Option<Endpoint> {

@@ -5,11 +5,11 @@
 #![cfg_attr(not(test), no_std)]
 
 pub mod address;
+pub mod connect;
 pub mod grpc;
 pub mod hints;
 pub mod keeper;
 pub mod options;
-pub mod refusal;
 
 pub mod pod {
     include!(concat!(env!("OUT_DIR"), "/hostlane.v1.pod.rs"));

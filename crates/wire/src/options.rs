@@ -8,6 +8,7 @@ use crate::address::Endpoint;
 
 const SO_MEMINFO: c_int = 55;
 const SO_ZEROCOPY: c_int = 60;
+const SO_NETNS_COOKIE: c_int = 71;
 const SO_BUF_LOCK: c_int = 72;
 
 pub trait Socket: Copy {
@@ -18,6 +19,12 @@ pub trait Socket: Copy {
     fn int_option(self, level: c_int, name: c_int) -> Option<c_int> {
         let mut value = [0; size_of::<c_int>()];
         self.option(level, name, &mut value).map(|_| c_int::from_ne_bytes(value))
+    }
+
+    /// Names the socket's network namespace, for as long as the machine runs.
+    fn netns_cookie(self) -> Option<u64> {
+        let mut value = [0; size_of::<u64>()];
+        self.option(SOCKET, SO_NETNS_COOKIE, &mut value).map(|_| u64::from_ne_bytes(value))
     }
 
     /// The memory held by what no option reads back, such as a TCP-MD5 key or a filter.
@@ -36,13 +43,11 @@ enum Role {
     Buffer(u8),
     /// Copied to a client's socket. A listener's connections do not inherit it.
     ClientOnly,
-    /// Copied to a companion. It keeps a client on the overlay, since steering takes it over.
-    HopLimit,
     /// Means nothing to a companion, and keeps a client on the overlay.
     ListenerOnly,
 }
 
-use Role::{Buffer, ClientOnly, HopLimit, Inherited, ListenerOnly};
+use Role::{Buffer, ClientOnly, Inherited, ListenerOnly};
 
 /// `IP_TOS` comes before `SO_PRIORITY`, which it overwrites. Those that would affect the node, such as
 /// `SO_REUSEPORT`, the guard only pretends to set.
@@ -64,10 +69,10 @@ const KNOWN: [(c_int, c_int, Role); 35] = [
     (TCP, libc::TCP_INQ, Inherited),
     (TCP, libc::TCP_FASTOPEN, ListenerOnly),
     (IP, libc::IP_TOS, Inherited),
-    (IP, libc::IP_TTL, HopLimit),
+    (IP, libc::IP_TTL, Inherited),
     (IP, libc::IP_FREEBIND, ListenerOnly),
     (IPV6, libc::IPV6_TCLASS, Inherited),
-    (IPV6, libc::IPV6_UNICAST_HOPS, HopLimit),
+    (IPV6, libc::IPV6_UNICAST_HOPS, Inherited),
     (IPV6, libc::IPV6_V6ONLY, Inherited),
     (SOCKET, libc::SO_KEEPALIVE, Inherited),
     (SOCKET, libc::SO_BROADCAST, Inherited),
@@ -124,7 +129,7 @@ impl Options {
             self.contains(IPV6, libc::IPV6_V6ONLY) && socket.int_option(IPV6, libc::IPV6_V6ONLY) != Some(0)
         };
         self.suit_a_listener()
-            && self.known().all(|(_, _, role)| !matches!(role, HopLimit | ListenerOnly))
+            && self.known().all(|(_, _, role)| role != ListenerOnly)
             && !(destination.travels_as_ipv4() && excludes_ipv4())
     }
 
@@ -139,19 +144,24 @@ impl Options {
     pub fn that_differ<S: Socket>(own: S, host: S) -> Self {
         let locks = own.int_option(SOCKET, SO_BUF_LOCK).unwrap_or(0);
         let differing = KNOWN.iter().enumerate().filter(|&(_, &(level, name, role))| match role {
-            Inherited | HopLimit => Value::read(own, level, name) != Value::read(host, level, name),
+            Inherited => Value::read(own, level, name) != Value::read(host, level, name),
             Buffer(lock) => locks & c_int::from(lock) != 0,
             ClientOnly | ListenerOnly => false,
         });
         Self(differing.fold(0, |bits, (index, _)| bits | 1 << index))
     }
 
+    /// Makes `to` like `from`, as far as it can.
+    pub fn align<S: Socket>(from: S, to: S) -> Self {
+        let differing = Self::that_differ(from, to);
+        differing.copy(from, to);
+        differing
+    }
+
     /// Leaves a connection as if it had inherited what the listener has now.
     pub fn pass_on<S: Socket>(listener: S, connection: S) {
-        let differing = Self::that_differ(listener, connection);
-        differing.copy(listener, connection);
         // Setting it also sets the priority, which inheriting it does not.
-        if differing.contains(IP, libc::IP_TOS) {
+        if Self::align(listener, connection).contains(IP, libc::IP_TOS) {
             connection.set_option(SOCKET, libc::SO_PRIORITY, &[0; size_of::<c_int>()]);
         }
     }

@@ -164,12 +164,12 @@ os.dup2(listener.fileno(), 100); os.execvp(sys.argv[3], sys.argv[3:])";
         })
     }
 
-    /// Waits until a new connection fails with the errno of that name.
+    /// Waits until three new connections in a row fail with the errno of that name. One could be merely slow.
     #[track_caller]
     pub fn await_failure(&self, address: SocketAddr, errno: &str) {
         eventually(&format!("{} to get {errno} from {address}", self.name), || {
-            let outcome = self.try_connect(Target::hasty(address));
-            check(outcome.as_ref().is_err_and(|error| error == errno), outcome)
+            let mut outcomes = (0..3).map(|_| self.try_connect(Target::hasty(address)));
+            outcomes.try_for_each(|it| check(it.as_ref().is_err_and(|error| error == errno), it))
         });
     }
 

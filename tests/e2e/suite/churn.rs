@@ -40,7 +40,9 @@ fn pods_that_used_the_lane_leave_nothing_behind() {
     let opened_on_the_overlay = hub.counters().connections;
     let count = 200;
     churn(&test, count, spec, inspect);
-    assert!(hub.counters().connections - opened_on_the_overlay < 2 * count as u64, "the lane went unused");
+    // A doorbell counts as well, and a busy machine has some.
+    let in_the_hub = hub.counters().connections - opened_on_the_overlay;
+    assert!(in_the_hub < count as u64 / 2, "{in_the_hub} of {} connections missed the lane", 2 * count);
     // A departed client's ticket stays for 130 s, or until its listener closes. Only the long form waits.
     if scale(0, 1) == 0 {
         hub.stop_serving(80);

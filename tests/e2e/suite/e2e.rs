@@ -8,6 +8,7 @@ mod eligibility;
 mod families;
 mod faults;
 mod inspection;
+mod keeper;
 mod lab;
 mod lane;
 mod limits;

@@ -52,6 +52,25 @@ fn a_redirect_that_an_ephemeral_container_adds_later_is_obeyed() {
     eventually("the redirect to take effect", || check_redirected(&meshed, &plain));
 }
 
+/// As a mesh's own CNI plugin does it. The pod has no privilege, so only the rule can take it off the lane.
+#[test]
+fn a_redirect_that_is_added_from_the_node_is_obeyed() {
+    let test = Test::start();
+    let [meshed, plain, shell] = test.pods([pod("meshed"), pod("plain").on(1).serving(80), node_shell(0)]);
+    meshed.serve(80);
+    meshed.serve(15001);
+    meshed.await_path(plain.at(80), Path::Lane);
+    let namespace = meshed.sh("readlink /proc/self/ns/net");
+    shell.write("/tmp/redirect", REDIRECT);
+    shell.sh(&format!(
+        r#"for link in /proc/[0-9]*/ns/net; do [ "$(readlink $link)" != '{}' ] || break; done
+           nsenter --net=$link sh -e /tmp/redirect"#,
+        namespace.trim()
+    ));
+    eventually("the redirect to take effect", || check_redirected(&meshed, &plain));
+    assert_eq!(test.ask("pods meshed")["items"][0]["reason"], "redirected");
+}
+
 #[test]
 fn pods_with_power_over_their_network_stay_on_the_overlay() {
     let test = Test::start();
@@ -88,11 +107,14 @@ fn a_pods_own_sysctls_hold_for_its_connections() {
     // This one says nothing about connections, so it costs the pod nothing.
     low.await_path(server.at(80), Path::Lane);
 
+    keepalive.await_path(server.at(80), Path::Lane);
     let script = format!(
         "import socket as s; print(s.create_connection(('{}', 80)).getsockopt(s.SOL_TCP, s.TCP_KEEPIDLE))",
         server.address()
     );
+    let opened_on_the_overlay = keepalive.counters().connections;
     assert_eq!(keepalive.run(&["python3", "-c", &script]).success(), "77\n");
+    assert_eq!(keepalive.counters().connections, opened_on_the_overlay);
     for connection in ports.connect_many(server.at(80), 10) {
         assert!((40000..=40100).contains(&connection.server.peer.port()), "{connection:?}");
     }

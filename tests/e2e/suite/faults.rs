@@ -32,12 +32,13 @@ fn a_firewall_that_harms_only_the_lane_moves_the_peer_to_the_overlay_until_it_he
     let scene = Scene::set();
     let address = scene.server.at(80);
     for harm in ["drop", "tcp flags syn reset tcp option 254"] {
-        scene.survive(|| {
+        let report = scene.survive(|| {
             let _firewall = scene.shells[1].firewall("prerouting", &format!("tcp dport {LANE_PORTS} {harm}"));
             scene.client.await_path(address, Path::Overlay);
             let paths: Vec<_> = scene.client.connect_many(address, 50).iter().map(Connection::path).collect();
             assert_eq!(paths, [Path::Overlay; 50], "under '{harm}'");
         });
+        assert!(report.outage <= 2.0, "connects failed for longer than a lease under '{harm}': {report:?}");
     }
 }
 
@@ -57,6 +58,29 @@ fn the_lane_works_under_syn_cookies() {
         }
         assert!(cookies_sent() >= before + 100);
     });
+}
+
+#[test]
+fn with_a_wide_ephemeral_range_a_lane_connection_still_shows_a_port_below_the_pods_own() {
+    let test = Test::exclusive();
+    let [client, server, shell] = test.pods([pod("client"), pod("server").on(1).serving(80), node_shell(0)]);
+    // Linux picks neighbouring ports for one destination, and distant ones for different destinations.
+    (81..97).for_each(|port| server.serve(port));
+    let set = |range: &str| drop(shell.sh(&format!("sysctl -w net.ipv4.ip_local_port_range='{range}'")));
+    let original = shell.sh("sysctl -n net.ipv4.ip_local_port_range");
+    let await_low_ports = || {
+        // Each round uses up the spares that were made before the change.
+        eventually("every port to be shifted", || {
+            let connections = (81..97).flat_map(|port| client.connect_many(server.at(port), 4));
+            let is_sound = |it: &Connection| it.path() == Path::Lane && it.server.peer.port() < 32768;
+            let unsound: Vec<_> = connections.filter(|it| !is_sound(it)).collect();
+            check(unsound.is_empty(), unsound)
+        })
+    };
+    let _restore = Undo::by(|| (set(original.trim()), await_low_ports()).1);
+    set("10000 60999");
+    replace(Component::Router);
+    await_low_ports();
 }
 
 #[test]
@@ -138,7 +162,7 @@ fn damaged_or_deleted_files_are_rebuilt_and_cost_no_connection() {
 #[test]
 fn past_the_lane_ports_or_a_pods_sockets_connections_take_the_overlay() {
     let test = Test::exclusive();
-    let _small = Release::change("lane.ports=61000-61015,lane.maxPodSockets=200");
+    let small = Release::change("lane.ports=61000-61015,lane.maxPodSockets=200");
     let [client, server] = test.pair();
     client.await_path(server.at(80), Path::Lane);
 
@@ -153,6 +177,9 @@ fn past_the_lane_ports_or_a_pods_sockets_connections_take_the_overlay() {
     };
     let paths: Vec<_> = (100..130).map(reach).collect();
     assert!(paths.contains(&Path::Lane) && paths[16..] == [Path::Overlay; 14], "{paths:?}");
+
+    drop(small);
+    eventually("running pods to get the higher limit", || check(crowd.gather(400) == 400, "they have not"));
 }
 
 #[test]

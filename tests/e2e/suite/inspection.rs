@@ -103,10 +103,10 @@ fn explain_foretells_the_verdict_and_the_path() {
     assert_holds(&route("fast:80 --protocol udp"), json!({"path": "overlay", "reason": "not-tcp"}));
     eventually("both backends", || {
         let explanation = test.ask(&format!("explain client web.{}:8080", test.name));
-        let mut paths: Vec<_> =
-            api::items(&explanation["routes"]).iter().map(|it| api::text(&it["path"])).collect();
-        paths.sort_unstable();
-        check(paths == ["lane", "overlay"], &explanation)
+        let mut reasons: Vec<_> =
+            api::items(&explanation["routes"]).iter().map(|it| api::text(&it["reason"])).collect();
+        reasons.sort_unstable();
+        check(reasons == ["mixed-service", "peer-held-back"], &explanation)
     });
 
     test.policy("closed", json!({"podSelector": {"matchLabels": {"app": "web"}}}));

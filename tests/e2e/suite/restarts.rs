@@ -38,12 +38,11 @@ fn a_killed_router_keeper_or_controller_costs_at_most_the_connections_in_mid_set
                 let attempts = Traffic::short(&scene.client, Target::hasty(address));
                 // First both nodes at once, then each alone.
                 let shells = [&scene.shells[..], &scene.shells[..1], &scene.shells[1..]][round % 3];
-                for shell in shells {
-                    shell
-                        .processes(program)
-                        .iter()
-                        .for_each(|pid| drop(shell.sh(&format!("kill -KILL {pid}"))));
-                }
+                let running: Vec<_> = shells.iter().filter(|it| !it.processes(program).is_empty()).collect();
+                // Both of the controller's replicas may be on one node.
+                let expected = if program == "hostlane-controller" { shells.len() - 1 } else { shells.len() };
+                assert!(running.len() >= expected, "{program} is not running");
+                running.iter().for_each(|shell| shell.signal(program, "KILL"));
                 // The kubelet would wait longer and longer before each restart.
                 component.into_iter().for_each(replace);
                 scene.client.await_path(address, Path::Lane);
@@ -94,7 +93,8 @@ fn with_the_controller_away_the_last_policy_holds_even_through_a_router_restart(
         drop(away);
         Component::Router.await_rollout();
         Pod::await_ready(&test.name, "newcomer");
-        assert_eq!(witness.finish(Duration::from_secs(1)).stdout, "");
+        scene.client.sh(&format!("bash -c 'echo welcome >/dev/udp/{}/81'", address.ip()));
+        assert_eq!(witness.finish(Duration::from_secs(1)).stdout, "welcome\n");
     });
 }
 

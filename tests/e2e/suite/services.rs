@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use hostlane_e2e::*;
 
@@ -70,20 +71,34 @@ fn a_named_target_port_is_each_backends_own_and_policy_is_judged_on_it() {
         );
     }
 
-    // The Service's own port opens nothing. The forbidden backend keeps its share, which times out.
+    // The Service's own port opens nothing.
     let ports = json!([{"port": 80}, {"port": 9090}]);
     test.policy(
         "new-only",
         json!({"podSelector": {}, "policyTypes": ["Egress"], "egress": [{"ports": ports}]}),
     );
     client.await_failure(old.at(8080), "ETIMEDOUT");
-    eventually("only the allowed backend to answer", || {
-        let outcomes = client.probe([Target::hasty(service); 40]);
-        let reached: Vec<_> = outcomes.iter().flatten().collect();
-        assert!(reached.iter().all(|connection| connection.server.pod == "new"), "{reached:?}");
-        let on_the_lane = reached.iter().all(|connection| connection.path() == Path::Lane);
-        check((1..40).contains(&reached.len()) && on_the_lane, &outcomes)
-    });
+    client.await_path(new.at(9090), Path::Lane);
+    let outcomes = client.probe([Target::hasty(service); 40]);
+    let reached: Vec<_> = outcomes.iter().flatten().map(|connection| &*connection.server.pod).collect();
+    assert!((1..40).contains(&reached.len()) && !reached.contains(&"old"), "{outcomes:?}");
+}
+
+/// kube-proxy picks again for each repeated SYN, and so gets past a backend that drops it.
+#[test]
+fn a_blocking_connect_gets_past_a_backend_that_denies_it_as_on_the_overlay() {
+    let test = Test::start();
+    let service = expose(&test, "echo", json!({}));
+    let [lane, overlay, shut, _] =
+        test.pods([pod("lane"), pod("overlay").path(Path::Overlay), backend("shut", 0), backend("open", 1)]);
+    await_backends(&lane, service, &[("shut", Path::Lane), ("open", Path::Lane)]);
+    test.policy("shut", json!({"podSelector": {"matchLabels": {"pod": "shut"}}}));
+    lane.await_failure(shut.at(8080), "ETIMEDOUT");
+    let target = Target { blocking: true, patience: Duration::from_secs(8), ..service.into() };
+    for reached in in_parallel([&lane, &overlay], |client| client.probe([target; 60])) {
+        // With four tries, one in sixteen fails. With one, every other would.
+        assert!(reached.iter().flatten().count() >= 45, "{reached:?}");
+    }
 }
 
 #[test]
@@ -147,27 +162,20 @@ fn affinity_traffic_policy_and_traffic_distribution_hold() {
 }
 
 #[test]
-fn ten_thousand_connections_spread_evenly_over_five_backends_of_which_one_is_opted_out() {
+fn connections_spread_evenly_and_all_go_to_kube_proxy_while_one_backend_is_opted_out() {
     let test = Test::start();
     let service = expose(&test, "echo", json!({}));
-    let backends =
-        [("a", Path::Lane), ("b", Path::Lane), ("c", Path::Lane), ("d", Path::Lane), ("e", Path::Overlay)];
-    let specs = backends.iter().enumerate().map(|(index, &(name, path))| backend(name, index % 2).path(path));
+    let names = ["a", "b", "c", "d", "e"];
+    let specs = names.iter().enumerate().map(|(index, name)| backend(name, index % 2));
     let pods = test.many_pods([pod("client")].into_iter().chain(specs));
-    await_backends(&pods[0], service, &backends);
-
-    let mut shares = BTreeMap::<String, [u32; 2]>::new();
-    for connection in pods[0].connect_many(service, 10_000) {
-        shares.entry(connection.server.pod.clone()).or_default()
-            [usize::from(connection.path() == Path::Lane)] += 1;
-    }
-    for (name, path) in backends {
-        let [overlay, lane] = shares[name];
-        assert!((1700..=2300).contains(&(overlay + lane)), "[overlay, lane] by backend: {shares:?}");
-        assert!(
-            if path == Path::Lane { lane > 9 * overlay } else { lane == 0 },
-            "[overlay, lane] by backend: {shares:?}"
-        );
+    for (mode, path) in [(None, Path::Lane), (Some("overlay"), Path::Overlay), (None, Path::Lane)] {
+        pods[5].annotate(MODE, mode);
+        await_backends(&pods[0], service, &names.map(|name| (name, path)));
+        let mut shares = BTreeMap::<String, u32>::new();
+        for connection in pods[0].connect_many(service, 3500).into_iter().filter(|it| it.path() == path) {
+            *shares.entry(connection.server.pod).or_default() += 1;
+        }
+        assert!(names.iter().all(|name| (560..=820).contains(&shares[*name])), "on the {path:?}: {shares:?}");
     }
 }
 

@@ -6,7 +6,7 @@ use hostlane_api::pod::pod_server::Pod;
 use hostlane_api::pod::{
     DialReply, DialRequest, InterceptReply, InterceptRequest, ListenReply, ListenRequest,
 };
-use hostlane_router::lane::pod_api::serve_calls;
+use hostlane_router::lane::pod_api::serve;
 use hostlane_wire::{ROUTER_SOCKET, grpc, pod};
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -51,7 +51,7 @@ impl Pod for Agreeable {
 fn with_server<T>(client: impl AsyncFnOnce(UnixStream) -> T) -> T {
     let directory = tempfile::tempdir().unwrap();
     let session = async {
-        let server = serve_calls(Agreeable, directory.path()).unwrap();
+        let server = serve(Agreeable, directory.path()).unwrap();
         let outcome = client(UnixStream::connect(directory.path().join(ROUTER_SOCKET)).await.unwrap()).await;
         assert!(!server.is_finished(), "the server has ended");
         server.abort();

@@ -6,8 +6,8 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use hostlane_cni::call::{self, Call};
-use hostlane_router::nri::framing::{self, Decoder, Frame};
-use hostlane_router::nri::{Injection, Injector, api, plugin};
+use hostlane_router::runtime::nri::framing::{self, Decoder, Frame};
+use hostlane_router::runtime::nri::{Injection, Injector, api, plugin};
 use hostlane_wire::grpc::{Progress, Reply};
 use hostlane_wire::pod::{DialReply, ListenReply};
 use prost::Message;

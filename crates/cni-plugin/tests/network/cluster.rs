@@ -8,12 +8,12 @@ use std::sync::Arc;
 use hostlane_model::address::{Family, NodeIp};
 use hostlane_model::sandbox::SandboxId;
 use hostlane_model::view::{self, LocalPod};
-use hostlane_router::state::{SharedState, State};
+use hostlane_router::snapshot::Snapshot;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use crate::namespace::Namespace;
-use crate::router::{CNI_FOLDER, Router};
+use crate::router::{CNI_FOLDER, Publisher, Router};
 
 pub const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
 pub const OUTSIDE: usize = 100;
@@ -26,7 +26,7 @@ pub struct Cluster {
 pub struct Node {
     pub router: Option<Router>,
     pub host: Namespace,
-    pub state: SharedState,
+    pub state: Publisher,
     /// The plugin's part of the list that the router wrote.
     pub config: Value,
     /// The node's uplink lasts only as long as this.
@@ -84,12 +84,12 @@ impl Cluster {
             ));
             host.sh(&assign(index, "uplink"));
             let mut state =
-                State { node_name: format!("node{index}"), generation: Some(1), ..State::default() };
+                Snapshot { node_name: format!("node{index}"), generation: Some(1), ..Snapshot::default() };
             state.view.nodes.extend((0..size).map(|index| node_entry(index, tunnel)));
             let mut node = Node {
                 router: None,
                 host,
-                state: SharedState::new(state.into()),
+                state: Publisher(tokio::sync::watch::Sender::new(state.into())),
                 config: Value::Null,
                 _switch: outside.clone(),
             };
@@ -103,7 +103,7 @@ impl Cluster {
         Self { outside, nodes }
     }
 
-    pub fn change(&self, edit: impl Fn(&mut State)) {
+    pub fn change(&self, edit: impl Fn(&mut Snapshot)) {
         self.nodes.iter().for_each(|node| node.change(&edit));
     }
 }
@@ -120,8 +120,8 @@ impl Node {
     }
 
     #[track_caller]
-    pub fn change(&self, edit: impl FnOnce(&mut State)) {
-        edit(&mut self.state.write());
+    pub fn change(&self, edit: impl FnOnce(&mut Snapshot)) {
+        self.state.edit(edit);
         self.sync();
     }
 
@@ -131,7 +131,7 @@ impl Node {
 
     /// A pod that the router has heard of, and the plugin has not.
     pub fn schedule(&self, name: &str) -> Pod {
-        self.state.write().view.pods.insert(name.into(), LocalPod::default());
+        self.state.edit(|it| it.view.pods.insert(name.into(), LocalPod::default()));
         Pod { name: name.into(), host: Namespace::new(), result: Value::Null }
     }
 

@@ -1,13 +1,11 @@
 //! The tunnel, NAT and the fixed firewall.
 
 use std::io::{Read, Write};
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
 use std::thread;
 
 use hostlane_model::address::{Family, NodeIp, tunnel_address};
 use hostlane_model::policy::Protocol::{Tcp, Udp};
-use hostlane_wire::refusal::STEER_TTL_BASE;
-use rustix::net::{self, AddressFamily, SocketType, sockopt};
 use serde_json::json;
 
 use crate::cluster::{Cluster, FAMILIES, Node, OUTSIDE, Pod, node_entry, underlay};
@@ -148,35 +146,6 @@ fn only_nodes_reach_the_lane_peer_and_tunnel_ports() {
     let mut first = [0];
     inbox.recv(&mut first).unwrap();
     assert_eq!(first, [3]);
-}
-
-#[test]
-fn a_ttl_steers_a_service_connection_to_its_backend() {
-    let cluster = Cluster::new(2);
-    let ([client, remote], local) = (two_pods(&cluster), cluster.nodes[0].pod("local"));
-    let listeners = [(remote.host.listen(8080), &remote, 8080), (local.host.listen(8081), &local, 8081)];
-    for service in ["10.96.0.7:80", "[fd00:96::7]:80"].map(|text| text.parse::<SocketAddr>().unwrap()) {
-        let family = Family::of(service.ip());
-        for order in [[0, 1], [1, 0]] {
-            let backends =
-                order.map(|index| SocketAddr::new(listeners[index].1.address(family), listeners[index].2));
-            cluster.nodes[0].change(|state| drop(state.steered.insert(service, backends.into())));
-            for (ttl, index) in (STEER_TTL_BASE..).zip(order) {
-                let domain = if service.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-                let stream = TcpStream::from(
-                    client.host.enter(|| net::socket(domain, SocketType::STREAM, None).unwrap()),
-                );
-                if service.is_ipv4() {
-                    sockopt::set_ip_ttl(&stream, ttl.into())
-                } else {
-                    sockopt::set_ipv6_unicast_hops(&stream, Some(ttl))
-                }
-                .unwrap();
-                net::connect(&stream, &service).unwrap();
-                assert_eq!(accepted_from(&listeners[index].0), stream.local_addr().unwrap());
-            }
-        }
-    }
 }
 
 #[test]
@@ -324,8 +293,8 @@ fn a_restarted_router_touches_nothing_before_its_first_snapshot() {
     let node = &mut cluster.nodes[0];
     let intact = wiring(node);
     node.router = None;
-    let view = std::mem::take(&mut node.state.write().view);
-    node.state.write().generation = None;
+    let view = node.state.read().view.clone();
+    node.state.edit(|it| (it.view, it.generation) = Default::default());
     node.start_router(&[]);
     assert!(node.router.as_ref().unwrap().sync().unwrap_err().contains("controller"));
     assert_talks(&a, &b);

@@ -119,13 +119,13 @@ fn add_waits_for_the_router_and_for_its_knowledge_of_the_pod() {
     let mut node = node();
     let pod = node.schedule("early");
     node.router = None;
-    node.state.write().view.pods.clear();
+    node.state.edit(|it| it.view.pods.clear());
     let mut add = node.spawn("ADD", "early", &pod.host.path(), json!({}));
     eventually("the pod is staged", || traces(&node).contains("pods/"));
     node.start_router(&[]);
     node.sync();
     assert!(add.try_wait().unwrap().is_none());
-    node.state.write().view.pods.insert("early".into(), LocalPod::default());
+    node.state.edit(|it| it.view.pods.insert("early".into(), LocalPod::default()));
     assert_eq!(check(&node, &Pod { result: finish(add).unwrap(), ..pod }), Ok(Value::Null));
 }
 

@@ -7,7 +7,7 @@ use hostlane_model::address::Family;
 use hostlane_model::policy::{
     Attempt, Direction, GroupId, Member, NamedPorts, Peer, Policy, Port, Protocol, Rule,
 };
-use hostlane_router::state::State;
+use hostlane_router::snapshot::Snapshot;
 use ipnet::IpNet;
 use proptest::collection::{btree_map, hash_set, vec};
 use proptest::option;
@@ -63,7 +63,14 @@ fn scenario(addresses: Vec<IpAddr>) -> impl Strategy<Value = Scenario> {
             .map(|port| Port::Range(protocol, port..=port))
             .collect()
     });
-    let rule = (vec(peer, 0..4), prop_oneof![6 => vec(ports, 0..4), 1 => crowd])
+    // And enough blocks, with the lowest and the highest address among them.
+    let far = (0..20).flat_map(|it| [format!("198.51.{it}.1/32"), format!("2001:db8:{it}::1/128")]);
+    let far = far.chain(["0.0.0.0/8", "255.0.0.0/8", "::/8", "ff00::/8"].map(Into::into));
+    let far: Vec<_> =
+        far.map(|cidr| Peer::Block { cidr: cidr.parse().unwrap(), except: Vec::new() }).collect();
+    let peers = (vec(peer, 0..4), any::<bool>())
+        .prop_map(move |(near, many)| [&near[..], &far[..far.len() * usize::from(many)]].concat());
+    let rule = (peers, prop_oneof![6 => vec(ports, 0..4), 1 => crowd])
         .prop_map(|(peers, ports)| Rule { peers, ports })
         .boxed();
     let rules = || option::weighted(0.6, vec(rule.clone(), 0..4));
@@ -80,10 +87,10 @@ fn scenario(addresses: Vec<IpAddr>) -> impl Strategy<Value = Scenario> {
 }
 
 impl Scenario {
-    fn apply(&self, state: &mut State, pods: &[Pod]) {
+    fn apply(&self, state: &mut Snapshot, pods: &[Pod]) {
         let view = &mut state.view;
-        view.policies = POLICIES.map(Into::into).into_iter().zip(self.policies.iter().cloned()).collect();
-        view.groups = (0..)
+        *view.policies = POLICIES.map(Into::into).into_iter().zip(self.policies.iter().cloned()).collect();
+        *view.groups = (0..)
             .map(GroupId)
             .zip(self.groups.iter().map(|members| members.iter().copied().collect()))
             .collect();
@@ -139,6 +146,8 @@ fn the_firewall_passes_exactly_what_the_engine_allows() {
     let outcome =
         TestRunner::new(config).run(&scenario(hosts.iter().flat_map(|host| host.1).collect()), |scenario| {
             cluster.change(|state| scenario.apply(state, &pods));
+            // People save and restore their rules, so `nft` must be able to read what it lists.
+            cluster.nodes[0].host.sh("nft list ruleset | unshare --net nft -f -");
             let mut probes = Vec::new();
             for &(from, sources) in &hosts[..5] {
                 let others = hosts.iter().filter(|(_, addresses)| *addresses != sources);

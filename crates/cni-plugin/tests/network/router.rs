@@ -8,34 +8,57 @@ use hostlane_api::node::node_server::{Node, NodeServer};
 use hostlane_api::node::{Answer, Question, Registered, SandboxRef, Unregistered};
 use hostlane_model::paths::Paths;
 use hostlane_model::sandbox::{Sandbox, SandboxId};
-use hostlane_router::audit::Audit;
 use hostlane_router::config::Config;
-use hostlane_router::overlay::{self, Overlay};
-use hostlane_router::state::SharedState;
-use hostlane_router::uplink::Uplink;
+use hostlane_router::flows::Flows;
+use hostlane_router::network::{self, Status as Network};
+use hostlane_router::shaping::Shaping;
+use hostlane_router::snapshot::Snapshot;
+use hostlane_router::tasks::Tasks;
 use prometheus_client::registry::Registry;
 use tokio::net::UnixListener;
 use tokio::runtime::{Builder, Runtime};
+use tokio::sync::watch;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::{Request, Response, Status};
 
 pub const CNI_FOLDER: &str = "/run/cni";
 
+/// Stands for the daemon, which publishes the snapshots.
+#[derive(Clone)]
+pub struct Publisher(pub watch::Sender<Arc<Snapshot>>);
+
+impl Publisher {
+    pub fn read(&self) -> Arc<Snapshot> {
+        self.0.borrow().clone()
+    }
+
+    /// Returns the new revision.
+    pub fn edit<T>(&self, edit: impl FnOnce(&mut Snapshot) -> T) -> u64 {
+        self.0.send_modify(|snapshot| {
+            let snapshot = Arc::make_mut(snapshot);
+            edit(snapshot);
+            snapshot.revision += 1;
+        });
+        self.read().revision
+    }
+}
+
 pub struct Router {
     runtime: Runtime,
     config: Arc<Config>,
-    overlay: Overlay,
+    api: Api,
     registry: Registry,
 }
 
+#[derive(Clone)]
 struct Api {
-    state: SharedState,
-    overlay: Overlay,
+    state: Publisher,
+    network: Network,
 }
 
 impl Router {
     /// Call it inside the node's namespaces.
-    pub fn start(state: SharedState, flags: &[&str]) -> Self {
+    pub fn start(state: Publisher, flags: &[&str]) -> Self {
         let name = state.read().node_name.clone();
         let fixed =
             ["router", "--node-name", &name, "--controller-host", "127.0.0.1", "--controller-port", "1"];
@@ -46,22 +69,25 @@ impl Router {
 
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let _context = runtime.enter();
-        let audit = Audit::new(state.clone(), Uplink::start(&config, tokio::sync::mpsc::channel(1).0));
-        let mut registry = Registry::default();
-        audit.register(&mut registry);
-        let overlay = Overlay::start(config.clone(), state.clone(), audit).unwrap();
+        let (flows, mut registry) = (Flows::new().0, Registry::default());
+        flows.register(&mut registry);
+        let shaping = Shaping::new(config.lane_ports.clone());
+        let network =
+            network::start(config.clone(), state.0.subscribe(), shaping, flows, &Tasks::new().0).unwrap();
 
         let paths = Paths::default();
         fs::create_dir_all(&paths.run).unwrap();
         fs::remove_file(paths.node_socket()).ok();
         let calls = UnixListenerStream::new(UnixListener::bind(paths.node_socket()).unwrap());
-        let api = NodeServer::new(Api { state, overlay: overlay.clone() });
-        runtime.spawn(tonic::transport::Server::builder().serve_with_incoming(api, calls));
-        Self { runtime, config, overlay, registry }
+        let api = Api { state, network };
+        runtime.spawn(
+            tonic::transport::Server::builder().serve_with_incoming(NodeServer::new(api.clone()), calls),
+        );
+        Self { runtime, config, api, registry }
     }
 
     pub fn sync(&self) -> Result<(), String> {
-        self.runtime.block_on(self.overlay.sync()).map_err(|error| error.to_string())
+        self.runtime.block_on(self.api.sync(())).map(drop).map_err(|error| error.message().into())
     }
 
     pub fn metrics(&self) -> String {
@@ -73,15 +99,15 @@ impl Router {
     /// Call it inside the node's namespaces.
     pub fn uninstall(self) {
         drop(self.runtime);
-        Runtime::new().unwrap().block_on(overlay::uninstall()).unwrap();
+        Runtime::new().unwrap().block_on(network::uninstall()).unwrap();
         hostlane_router::install::remove(&self.config.cni).unwrap();
     }
 }
 
 impl Api {
     async fn sync<T>(&self, reply: T) -> Result<Response<T>, Status> {
-        self.overlay
-            .sync()
+        self.network
+            .applied(self.state.edit(|_| ()))
             .await
             .map(|()| Response::new(reply))
             .map_err(|error| Status::unavailable(error.to_string()))
@@ -98,13 +124,13 @@ impl Node for Api {
             Some(_) if self.state.read().pod_of(&sandbox).is_none() => {
                 return Err(Status::unavailable("unknown pod"));
             }
-            _ => self.state.write().sandboxes.insert(id, Arc::new(sandbox)),
+            _ => self.state.edit(|it| it.sandboxes.insert(id, Arc::new(sandbox.clone()))),
         };
         self.sync(Registered {}).await
     }
 
     async fn unregister(&self, request: Request<SandboxRef>) -> Result<Response<Unregistered>, Status> {
-        self.state.write().sandboxes.remove(&SandboxId(request.get_ref().id));
+        self.state.edit(|it| it.sandboxes.remove(&SandboxId(request.get_ref().id)));
         self.sync(Unregistered {}).await
     }
 

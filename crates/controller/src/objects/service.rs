@@ -17,6 +17,7 @@ const MAX_PORTS: usize = 1000;
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 /// Hands a Service to some proxy other than kube-proxy.
 const PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
+const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
 
 #[derive(Deserialize)]
 pub struct Service {
@@ -95,7 +96,9 @@ impl Object for EndpointSlice {
 }
 
 fn service_of(slice: Tags) -> Option<String> {
-    slice.labels?.remove(SERVICE_LABEL)
+    let is_for_kube_proxy =
+        [PROXY_LABEL, HEADLESS_LABEL].map(|it| slice.labels.as_ref()?.get(it)) == [None; 2];
+    slice.labels?.remove(SERVICE_LABEL).filter(|_| is_for_kube_proxy)
 }
 
 fn tcp_port(name: Option<String>, speaks: Option<String>, number: i32) -> Option<(String, u16)> {

@@ -117,7 +117,8 @@ fn hints_count_only_if_every_ready_endpoint_has_one_and_some_is_for_this_place()
 
 #[test]
 fn what_only_kube_proxy_honours_stays_with_it() {
-    let crowd = (0..=MAX_BACKENDS).map(|host| json!({"addresses": [format!("10.0.0.{host}")]})).collect();
+    let address = |host| format!("10.0.{}.{}", host / 256, host % 256);
+    let crowd = (0..=MAX_BACKENDS).map(|host| json!({"addresses": [address(host)]})).collect();
     let other_proxy = json!({"service.kubernetes.io/service-proxy-name": "other"});
     for (service, endpoints) in [
         (service("x/web").with("spec.sessionAffinity", json!("ClientIP")), vec![on(0)]),
@@ -126,6 +127,16 @@ fn what_only_kube_proxy_honours_stays_with_it() {
         (service("x/web"), crowd),
     ] {
         assert_eq!(choices(&serving(service, endpoints)), ["service-feature"; 3]);
+    }
+}
+
+#[test]
+fn a_slice_that_kube_proxy_ignores_is_ignored() {
+    for label in ["service.kubernetes.io/headless", "service.kubernetes.io/service-proxy-name"] {
+        let mut world = serving(service("x/web"), vec![on(0)]);
+        let labels = json!({"kubernetes.io/service-name": "web", label: ""});
+        world.apply([slice("x/web-2", "web", 8080, vec![on(1)]).with("metadata.labels", labels)]);
+        assert_eq!(choices(&world), ["0"; 3], "{label}");
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! The call is not left to the kernel even when nothing waits, since it could then take a doorbell unseen.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -35,8 +35,8 @@ const SIGNAL_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 25_000_000 };
 pub struct Listeners {
     /// By process, descriptor and inode.
     known: Mutex<HashMap<(u32, i32, u64), Arc<Listener>>>,
-    /// Held from seeing a connection to taking it, so that no thread here blocks in `accept`.
-    turn: Mutex<()>,
+    /// The inodes of the listeners at which a thread is between seeing a connection and taking it.
+    busy: Mutex<HashSet<u64>>,
 }
 
 struct Listener {
@@ -80,7 +80,7 @@ impl Listeners {
     /// The call then continues, and the kernel gives its own answer.
     pub(super) fn listen(&self, trap: &Trap) -> Option<Outcome> {
         let own = trap.process.copy_of(trap.descriptor())?;
-        let is_pods = socket::netns_cookie(&own).ok()? == trap.lane.board()?.netns_cookie();
+        let is_pods = Borrowed(own.as_fd()).netns_cookie()? == trap.lane.board()?.netns_cookie();
         if !is_pods || name_of(&own).is_none() || trap.lane.router_is_away() {
             return None;
         }
@@ -108,24 +108,37 @@ impl Listeners {
         if is_foreign || listener.state.lock().is_unreachable {
             return None;
         }
+        let blocks = !fcntl_getfl(&own).ok()?.contains(OFlags::NONBLOCK);
+        if blocks && !trap.may_wait {
+            return Some(Outcome::MustWait);
+        }
         let began = Instant::now();
         loop {
-            match listener.take(trap, &own, &self.turn) {
+            let accept_in_pod = || if blocks { self.accept_in_turn(&own) } else { accept(&own) };
+            match listener.take(trap, &own, accept_in_pod) {
                 Ok(connection) => {
                     inherit_options(trap, &own, &connection.socket);
                     // The program may close the listener and bind again as soon as it has its answer.
                     drop(own);
                     return Some(listener.deliver(trap, connection, flags));
                 }
-                Err(Errno::AGAIN) if is_patient(&own, began)? => {}
+                Err(Errno::AGAIN) if blocks && is_in_time(&own, began) => {}
                 Err(Errno::AGAIN) => return Some(Outcome::Answer(Verdict::Fail(Errno::AGAIN))),
                 Err(_) => return None,
             }
-            if !trap.may_wait {
-                return Some(Outcome::MustWait);
-            }
             listener.wait(trap, &own)?;
         }
+    }
+
+    /// A thread whose call was left to the kernel can take the connection first. This one then blocks until
+    /// the next, so it holds no lock.
+    fn accept_in_turn(&self, own: &OwnedFd) -> Result<Connection, Errno> {
+        let inode =
+            process::inode(own).filter(|inode| self.busy.lock().insert(*inode)).ok_or(Errno::AGAIN)?;
+        let is_ready = poll(&mut [PollFd::new(own, PollFlags::IN)], Some(&Timespec::default())) == Ok(1);
+        let connection = if is_ready { accept(own) } else { Err(Errno::AGAIN) };
+        self.busy.lock().remove(&inode);
+        connection
     }
 
     fn find(&self, trap: &Trap, own: &OwnedFd) -> Option<Arc<Listener>> {
@@ -164,14 +177,19 @@ impl Listener {
         let cookie = |socket: &OwnedFd| sockopt::socket_cookie(socket).ok();
         let held = state.companion.as_deref().and_then(cookie);
         let Some(companion) = companion.filter(|companion| cookie(companion) != held) else { return };
-        let [from, to] = [own, &companion].map(|socket| Borrowed(socket.as_fd()));
-        Options::that_differ(from, to).copy(from, to);
+        Options::align(Borrowed(own.as_fd()), Borrowed(companion.as_fd()));
         (state.is_mirrored, state.is_direct) = (None, false);
         state.companion = Some(Arc::new(companion));
     }
 
-    fn take(&self, trap: &Trap, own: &OwnedFd, turn: &Mutex<()>) -> Result<Connection, Errno> {
-        let (_turn, state) = (turn.lock(), &mut *self.state.lock());
+    fn take(
+        &self,
+        trap: &Trap,
+        own: &OwnedFd,
+        accept_in_pod: impl Fn() -> Result<Connection, Errno>,
+    ) -> Result<Connection, Errno> {
+        let mut locked = self.state.lock();
+        let state = &mut *locked;
         if let Some(connection) = state.undelivered.pop() {
             return Ok(connection);
         }
@@ -192,12 +210,13 @@ impl Listener {
         {
             return Ok(connection);
         }
-        let Connection { socket, peer } = if in_pod { accept(own)? } else { return Err(Errno::AGAIN) };
+        drop(locked);
+        let Connection { socket, peer } = if in_pod { accept_in_pod()? } else { return Err(Errno::AGAIN) };
         if socket::option(&socket, libc::SOL_SOCKET, libc::SO_MARK).ok() != Some(DOORBELL_MARK) {
-            state.in_doubt = true;
+            self.state.lock().in_doubt = true;
             return Ok(Connection { socket, peer });
         }
-        state.is_direct = false;
+        self.state.lock().is_direct = false;
         // Unclaimed, the doorbell is itself a working connection, which the pod's thread relays.
         let claimed = name_of(&socket).and_then(|name| trap.lane.ask_keeper(Request::claim(peer, name))?);
         Ok(Connection { socket: claimed.unwrap_or(socket), peer })
@@ -258,11 +277,8 @@ fn inherit_options(trap: &Trap, own: &OwnedFd, connection: &OwnedFd) {
 }
 
 /// Whether a call that began then should go on waiting.
-fn is_patient(own: &OwnedFd, began: Instant) -> Option<bool> {
-    let in_time = || {
-        sockopt::socket_timeout(own, Timeout::Recv).ok().flatten().is_none_or(|limit| began.elapsed() < limit)
-    };
-    Some(!fcntl_getfl(own).ok()?.contains(OFlags::NONBLOCK) && in_time())
+fn is_in_time(own: &OwnedFd, began: Instant) -> bool {
+    sockopt::socket_timeout(own, Timeout::Recv).ok().flatten().is_none_or(|limit| began.elapsed() < limit)
 }
 
 fn offer_direct(trap: &Trap, state: &mut State) {
@@ -293,7 +309,7 @@ fn accept(listener: &OwnedFd) -> Result<Connection, Errno> {
     Ok(Connection { socket, peer: SocketAddr::try_from(peer.ok_or(Errno::CONNABORTED)?)?.into() })
 }
 
-fn name_of(socket: &OwnedFd) -> Option<Endpoint> {
+pub fn name_of(socket: &OwnedFd) -> Option<Endpoint> {
     Some(SocketAddr::try_from(net::getsockname(socket).ok()?).ok()?.into())
 }
 

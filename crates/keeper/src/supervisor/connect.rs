@@ -3,56 +3,76 @@
 //! The address is read once, and the guard judges the kernel's copy of what was read. A program that
 //! rewrites it meanwhile changes only where its own socket goes on the overlay, under the same policy.
 
+use std::cell::Cell;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 
-use hostlane_kernel::guard::{self, records::Role};
+use hostlane_ebpf::guard::{self, records::Role};
 use hostlane_kernel::seccomp::Verdict;
 use hostlane_kernel::socket::{self, Borrowed, TcpInfo};
 use hostlane_wire::address::Endpoint;
-use hostlane_wire::hints::Hint;
-use hostlane_wire::options::Options;
-use hostlane_wire::refusal::{Refusal, steered};
+use hostlane_wire::connect::{self, Connect, is_refusal};
+use hostlane_wire::options::{Options, Socket};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::io::Errno;
 use rustix::net::{self, ipproto, sockopt};
 
+use super::accept::name_of;
 use super::{Outcome, Trap, process};
 
 /// `None` is the overlay, and leaves the program's socket as it was.
 pub fn serve(trap: &Trap) -> Option<Outcome> {
     let (destination, own) = (destination(trap)?, trap.process.copy_of(trap.descriptor())?);
-    let board = trap.lane.board();
-    if Some(socket::netns_cookie(&own).ok()?) != board.map(|board| board.netns_cookie()) {
-        return connect_again(trap, &own, destination);
+    let (own_netns, flags) = (Borrowed(own.as_fd()).netns_cookie()?, fcntl_getfl(&own).ok()?);
+    let Some(board) = trap.lane.board().filter(|board| board.netns_cookie() == own_netns) else {
+        return connect_again(trap, &own, destination, flags);
+    };
+    let trapped = Trapped { trap, own, destination, flags, must_wait: Cell::new(false) };
+    match connect::begin(&trapped, board, destination) {
+        Some(spare) => swap(trap, &spare).map(|()| conclude(Err(Errno::INPROGRESS), flags)),
+        None => trapped.must_wait.get().then_some(Outcome::MustWait),
     }
-    let hint = board.filter(|board| board.covers(destination))?.hint(destination, || guard::now().as_secs());
-    if matches!(hint, Some(Hint::Overlay { .. })) || !is_fresh_tcp(&own, destination) {
-        return None;
-    }
-    if hint.is_none() && !trap.may_wait {
-        return wait_for_router(trap);
-    }
-    let (options, flags) = (trap.lane.options_set_on(&own, destination.ipv6)?, fcntl_getfl(&own).ok()?);
-    let swappable = options.suit_a_client(Borrowed(own.as_fd()), destination)
-        && !flags.contains(OFlags::ASYNC)
-        && !socket::has_owner(&own)
-        && is_unentangled(trap, &own);
-    if !swappable || trap.may_wait && !trap.lane.dial(destination) {
-        return None;
+}
+
+struct Trapped<'a> {
+    trap: &'a Trap<'a>,
+    own: OwnedFd,
+    destination: Endpoint,
+    flags: OFlags,
+    /// The router has to be asked, and this thread may not wait for it.
+    must_wait: Cell<bool>,
+}
+
+impl Connect for Trapped<'_> {
+    type Spare = OwnedFd;
+
+    fn second(&self) -> u64 {
+        guard::now().as_secs()
     }
 
-    let spare = trap.lane.mint.spare(destination.ipv6)?;
-    options.copy(Borrowed(own.as_fd()), Borrowed(spare.as_fd()))?;
-    let result = begin(&spare, destination, flags);
-    match refusal(result) {
-        Some(Refusal::NoGrant) if !trap.may_wait => wait_for_router(trap),
-        Some(Refusal::Steer { ttl }) => Some(conclude(
-            steered(Borrowed(own.as_fd()), destination, ttl, || begin(&own, destination, flags)),
-            flags,
-        )),
-        _ if result == Err(Errno::INPROGRESS) => swap(trap, &spare).map(|()| conclude(result, flags)),
-        _ => None,
+    fn socket(&self) -> Option<(impl Socket, Options)> {
+        name_of(&self.own).filter(|name| name.is_unbound() && name.ipv6 == self.destination.ipv6)?;
+        sockopt::socket_protocol(&self.own).ok().filter(|protocol| *protocol == Some(ipproto::TCP))?;
+        Some((Borrowed(self.own.as_fd()), self.trap.lane.options_set_on(&self.own, self.destination.ipv6)?))
+    }
+
+    fn is_swappable(&self) -> bool {
+        !self.flags.contains(OFlags::ASYNC) && !socket::has_owner(&self.own) && is_alone(self.trap, &self.own)
+    }
+
+    fn dial(&self) -> bool {
+        let Trap { lane, may_wait, .. } = *self.trap;
+        self.must_wait.set(!may_wait && !lane.router_is_away());
+        may_wait && lane.dial(self.destination)
+    }
+
+    fn spare(&self, options: Options) -> Option<OwnedFd> {
+        let spare = self.trap.lane.mint.spare(self.destination.ipv6)?;
+        options.copy(Borrowed(self.own.as_fd()), Borrowed(spare.as_fd())).map(|()| spare)
+    }
+
+    fn connect(&self, spare: &OwnedFd) -> Result<(), i32> {
+        begin(spare, self.destination, self.flags).map_err(Errno::raw_os_error)
     }
 }
 
@@ -64,25 +84,14 @@ fn destination(trap: &Trap) -> Option<Endpoint> {
     Endpoint::parse(bytes)
 }
 
-fn wait_for_router(trap: &Trap) -> Option<Outcome> {
-    (!trap.lane.router_is_away()).then_some(Outcome::MustWait)
-}
-
-fn is_fresh_tcp(own: &OwnedFd, destination: Endpoint) -> bool {
-    let name =
-        net::getsockname(own).ok().and_then(|name| SocketAddr::try_from(name).ok()).map(Endpoint::from);
-    name.is_some_and(|name| name.is_unbound() && name.ipv6 == destination.ipv6)
-        && sockopt::socket_protocol(own) == Ok(Some(ipproto::TCP))
-}
-
 /// A copy of the descriptor, or its place in an epoll set, would stay with the old socket.
-fn is_unentangled(trap: &Trap, own: &OwnedFd) -> bool {
-    let is_alone = || {
+fn is_alone(trap: &Trap, own: &OwnedFd) -> bool {
+    let is_unshared = || {
         let (inode, process) = (process::inode(own)?, trap.process);
         let uses = process.uses_of(inode).filter(|uses| !uses.is_partial && uses.registrations.is_empty())?;
         Some(uses.descriptors == 1 && !process.shares_with_kin(trap.call.thread, trap.descriptor(), inode))
     };
-    trap.process.is_go || is_alone() == Some(true)
+    trap.process.is_go || is_unshared() == Some(true)
 }
 
 /// Sends the SYN without waiting, and leaves the socket with `flags`.
@@ -103,27 +112,21 @@ fn conclude(begun: Result<(), Errno>, flags: OFlags) -> Outcome {
     })
 }
 
-fn refusal(result: Result<(), Errno>) -> Option<Refusal> {
-    Refusal::from_errno(result.err()?.raw_os_error())
-}
-
 fn swap(trap: &Trap, replacement: &OwnedFd) -> Option<()> {
     trap.filter.swap(&trap.call, replacement.as_fd(), trap.process.closes_on_exec(trap.descriptor())?).ok()
 }
 
 /// Linux lets a socket dial again after a failure. If it is a host socket by now, the guard may refuse.
-fn connect_again(trap: &Trap, spent: &OwnedFd, destination: Endpoint) -> Option<Outcome> {
+fn connect_again(trap: &Trap, spent: &OwnedFd, destination: Endpoint, flags: OFlags) -> Option<Outcome> {
     TcpInfo::of(spent).ok().filter(TcpInfo::is_closed)?;
     trap.lane.mint.guard.tag_of(spent).filter(|tag| tag.role == Role::CLIENT)?;
-    let flags = fcntl_getfl(spent).ok()?;
     let result = begin(spent, destination, flags);
-    if refusal(result).is_none() && result != Err(Errno::DQUOT) {
+    if !result.is_err_and(|errno| is_refusal(errno.raw_os_error())) {
         return Some(conclude(result, flags));
     }
     let return_to_pod = || {
         let own = trap.lane.pod_socket(destination.ipv6)?;
-        let [from, to] = [spent, &own].map(|socket| Borrowed(socket.as_fd()));
-        Options::that_differ(from, to).copy(from, to);
+        Options::align(Borrowed(spent.as_fd()), Borrowed(own.as_fd()));
         fcntl_setfl(&own, flags).ok()?;
         swap(trap, &own)
     };

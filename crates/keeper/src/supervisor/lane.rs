@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use hostlane_kernel::control::PodSpec;
+use hostlane_keeper::control::PodSpec;
 use hostlane_kernel::mapped::Mapped;
 use hostlane_kernel::netns;
 use hostlane_kernel::pod_sockets::{self, Router};

@@ -26,8 +26,7 @@ pub struct TcpListener {
 impl SocketDiag {
     pub fn connections(&mut self) -> io::Result<Vec<TcpConnection>> {
         let (mut listening, mut connections) = (HashSet::new(), Vec::new());
-        let states = StateFlags::all() - StateFlags::TIME_WAIT - StateFlags::CLOSE;
-        self.dump(states, ExtensionFlags::INFO, |response| match response.header.socket_id {
+        self.dump(OPEN, ExtensionFlags::INFO, &[], |response| match response.header.socket_id {
             SocketId { destination_port: 0, source_port, .. } => drop(listening.insert(source_port)),
             _ => connections.push(connection(response)),
         })?;
@@ -37,7 +36,7 @@ impl SocketDiag {
 
     pub fn listeners(&mut self) -> io::Result<Vec<TcpListener>> {
         let mut listeners = Vec::new();
-        self.dump(StateFlags::LISTEN, ExtensionFlags::SKMEMINFO, |InetResponse { header, nlas }| {
+        self.dump(StateFlags::LISTEN, ExtensionFlags::SKMEMINFO, &[], |InetResponse { header, nlas }| {
             listeners.push(TcpListener {
                 port: header.socket_id.source_port,
                 cookie: u64::from_ne_bytes(header.socket_id.cookie),
@@ -47,21 +46,6 @@ impl SocketDiag {
             });
         })?;
         Ok(listeners)
-    }
-
-    fn dump(
-        &mut self,
-        states: StateFlags,
-        extensions: ExtensionFlags,
-        mut each: impl FnMut(InetResponse),
-    ) -> io::Result<()> {
-        for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
-            let (extensions, states) = (extensions.clone(), states.clone());
-            let request = InetRequest { extensions, states, ..request_for(family, socket_id) };
-            let dump = self.call(SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, &request, &[], &mut each);
-            dump.or_else(|error| if is_gone(&error) { Ok(()) } else { Err(error) })?;
-        }
-        Ok(())
     }
 }
 

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use hostlane_model::reason::Reason;
 
-use crate::daemon::Router;
+use super::router::Router;
 
-const INTERVAL: Duration = Duration::from_secs(2);
+const INTERVAL: Duration = Duration::from_secs(5);
 const ADVICE: &str = "The pod may take the lane, but its containers started without the shim: \
     restart the pod to move it off the overlay";
 
@@ -17,13 +17,13 @@ pub async fn advise(router: Arc<Router>) {
     let mut advised = BTreeSet::new();
     loop {
         tokio::time::sleep(INTERVAL).await;
-        let mut pods = router.lane().map(|lane| lane.pods()).unwrap_or_default();
+        let mut pods = tokio::task::block_in_place(|| router.lane_report().pods);
         // A pod with no container yet has missed nothing.
-        pods.retain(|_, pod| pod.held_back == Some(Reason::NotInjected) && !pod.injected.is_empty());
+        pods.retain(|_, pod| pod.held_back == Some(Reason::NotInjected) && !pod.facts.injected.is_empty());
         let stranded: BTreeSet<_> = pods.into_keys().collect();
-        let state = router.state.read();
-        for pod in stranded.difference(&advised).filter_map(|id| state.sandboxes.get(id)?.pod.as_ref()) {
-            router.uplink.event(pod, true, "RestartNeeded", ADVICE.into());
+        let snapshot = router.snapshot();
+        for pod in stranded.difference(&advised).filter_map(|id| snapshot.sandboxes.get(id)?.pod.as_ref()) {
+            router.inputs.controller.event(pod, true, "RestartNeeded", ADVICE.into());
         }
         advised = stranded;
     }

@@ -3,69 +3,68 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 
 use futures::{StreamExt, stream};
-use hostlane_kernel::diag::{LaneSocket, SocketDiag, TcpConnection};
-use hostlane_kernel::guard::records;
-use hostlane_kernel::netns;
+use hostlane_ebpf::guard::{self, LaneSocket, records};
+use hostlane_kernel::diag::{SocketDiag, TcpConnection};
+use hostlane_kernel::{host, netns};
 use hostlane_model::report::{Connection, Filter, Path, Role};
 use hostlane_model::sandbox::PodRef;
+use tokio::runtime::Handle;
 
-use super::selected;
-use crate::daemon::Router;
+use super::router::{Router, selected};
+use crate::snapshot::Snapshot;
 
 const CONCURRENT_LOOKUPS: usize = 32;
 
-pub async fn list(router: Arc<Router>, filter: Filter) -> anyhow::Result<Vec<Connection>> {
-    let listing = router.clone();
-    let mut connections = tokio::task::spawn_blocking(move || from_kernel(&listing, &filter)).await??;
+pub fn list(router: &Router, filter: &Filter) -> io::Result<Vec<Connection>> {
+    let snapshot = &*router.snapshot();
+    let mut connections = from_kernel(snapshot, filter)?;
     let peers: BTreeSet<_> = connections.iter().map(|connection| connection.peer.ip()).collect();
-    let router = &*router;
-    let lookups = stream::iter(peers).map(|peer| async move { (peer, name_of(router, peer).await) });
-    let names: HashMap<_, _> = lookups.buffer_unordered(CONCURRENT_LOOKUPS).collect().await;
+    let lookups = stream::iter(peers).map(async |peer| (peer, name_of(router, snapshot, peer).await));
+    let names: HashMap<_, _> =
+        Handle::current().block_on(lookups.buffer_unordered(CONCURRENT_LOOKUPS).collect());
     connections.iter_mut().for_each(|connection| connection.peer_pod = names[&connection.peer.ip()].clone());
     Ok(connections)
 }
 
-async fn name_of(router: &Router, address: IpAddr) -> Option<String> {
-    {
-        let state = router.state.read();
-        if let Some(sandbox) = state.sandbox_at(address) {
-            return sandbox.pod.as_ref().map(ToString::to_string);
-        }
-        state.view.node_of(address)?;
-    }
-    router.uplink.name_of(address).await
+pub fn lane_connections() -> io::Result<Vec<LaneSocket>> {
+    let mut sockets = guard::lane_sockets(&host::pins())?;
+    sockets.retain(|it| [records::Role::CLIENT, records::Role::SERVER].contains(&it.tag.role));
+    Ok(sockets)
 }
 
-fn from_kernel(router: &Router, filter: &Filter) -> io::Result<Vec<Connection>> {
-    let pods: BTreeMap<_, _> = selected(&router.state.read(), filter)
-        .map(|(it, pod)| (it.id().0, (it.clone(), pod.clone())))
-        .collect();
-    let lane = router.lane().map_or(Ok(Vec::new()), |lane| lane.connections())?;
-    let on_lane = |socket: &LaneSocket| Some(lane_end(router, &pods.get(&socket.tag.sandbox)?.1, socket));
+async fn name_of(router: &Router, snapshot: &Snapshot, address: IpAddr) -> Option<String> {
+    match snapshot.sandbox_at(address) {
+        Some(sandbox) => sandbox.pod.as_ref().map(ToString::to_string),
+        None => router.inputs.controller.name_of(snapshot.locate(address).map(|_| address)?).await,
+    }
+}
+
+fn from_kernel(snapshot: &Snapshot, filter: &Filter) -> io::Result<Vec<Connection>> {
+    let pods: BTreeMap<_, _> = selected(snapshot, filter).map(|(it, pod)| (it.id().0, (it, pod))).collect();
+    let lane = lane_connections()?;
+    let on_lane = |socket: &LaneSocket| Some(lane_end(snapshot, pods.get(&socket.tag.sandbox)?.1, socket));
     let mut connections: Vec<_> = lane.iter().filter_map(on_lane).collect();
     for (sandbox, pod) in pods.values() {
         // A pod that is being deleted has no namespace any more.
         let Ok(own) = netns::run_in(&sandbox.netns, || SocketDiag::open()?.connections()) else { continue };
         let leaves_pod = |it: &TcpConnection| !it.peer.ip().is_loopback() && it.peer.ip() != it.local.ip();
-        connections.extend(own?.into_iter().filter(leaves_pod).map(|it| overlay_end(router, pod, it)));
+        connections.extend(own?.into_iter().filter(leaves_pod).map(|it| overlay_end(snapshot, pod, it)));
     }
     Ok(connections)
 }
 
-fn overlay_end(router: &Router, pod: &PodRef, connection: TcpConnection) -> Connection {
-    let state = router.state.read();
+fn overlay_end(snapshot: &Snapshot, pod: &PodRef, connection: TcpConnection) -> Connection {
     Connection {
         namespace: pod.namespace.clone(),
         pod: pod.name.clone(),
-        node: state.node_name.clone(),
+        node: snapshot.node_name.clone(),
         role: if connection.accepted { Role::Server } else { Role::Client },
         local: connection.local,
         peer: connection.peer,
         peer_pod: None,
-        service: state.view.services.get(&connection.peer).map(|port| port.name.clone()),
+        service: snapshot.view.services.get(&connection.peer).map(|port| port.name.clone()),
         path: Path::Overlay,
         bytes_sent: connection.bytes_sent,
         bytes_received: connection.bytes_received,
@@ -74,7 +73,7 @@ fn overlay_end(router: &Router, pod: &PodRef, connection: TcpConnection) -> Conn
 }
 
 /// What the pod itself is shown of the socket, and what it is not: the path, and a Service's backend.
-fn lane_end(router: &Router, pod: &PodRef, socket: &LaneSocket) -> Connection {
+fn lane_end(snapshot: &Snapshot, pod: &PodRef, socket: &LaneSocket) -> Connection {
     let LaneSocket { tag, bytes_sent, bytes_received, round_trip, .. } = *socket;
     let shown = TcpConnection {
         local: tag.local.with_port(tag.local_port),
@@ -85,5 +84,5 @@ fn lane_end(router: &Router, pod: &PodRef, socket: &LaneSocket) -> Connection {
         round_trip,
     };
     let peer: SocketAddr = tag.peer_pod.with_port(tag.peer_pod_port);
-    Connection { path: Path::Lane, peer, ..overlay_end(router, pod, shown) }
+    Connection { path: Path::Lane, peer, ..overlay_end(snapshot, pod, shown) }
 }

@@ -15,26 +15,22 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::registry::Registry;
 
+use super::router::Router;
 use super::{node, pods};
-use crate::daemon::Router;
-use crate::lane::report::Counters;
 
 /// The kernel is asked for its sockets no more often than this.
 const FRESH_FOR: Duration = Duration::from_secs(1);
 
 pub fn metrics(router: &Arc<Router>) -> Metrics {
     let [mut public, mut private] = ["hostlane"; 2].map(Registry::with_prefix);
-    router.audit.register(&mut public);
-    let lag = router.uplink.lag();
+    router.inputs.flows.register(&mut public);
+    let lag = router.inputs.controller.lag();
     public.register("sync_lag_seconds", "From the controller's learning of a change to its arrival", lag);
-    let Counters { dials, dial_seconds } = router.counters.clone();
-    public.register("dials", "Decisions on a pod's path to a destination", dials);
-    public.register("dial_seconds", "How long a decision took", dial_seconds);
     public.register_collector(Box::new(Readings { router: router.clone(), of_pods: None }));
-    private.register_collector(Box::new(router.overlay.meter().clone()));
+    private.register_collector(Box::new(router.meter.clone()));
     private
         .register_collector(Box::new(Readings { router: router.clone(), of_pods: Some(Mutex::default()) }));
-    Metrics { public, private, token_file: router.config.metrics_token_file.clone() }
+    Metrics { public, private, token_file: router.inputs.config.metrics_token_file.clone() }
 }
 
 struct Readings {
@@ -96,12 +92,12 @@ fn encode_node(scrape: &mut Scrape<'_>, router: &Router) -> fmt::Result {
     if let Some(age) = status.policy_age_seconds {
         scrape.gauge("policy_age_seconds", "The node knows of every change that is older than this", age)?;
     }
-    let is_limited = router.state.read().shaping_fault.as_ref().is_none_or(|fault| !fault.on_overlay);
+    let is_limited = router.inputs.shaping.borrow().as_ref().is_none_or(|fault| !fault.on_overlay);
     scrape.gauge("limits_enforced", "Whether every pod's bandwidth limit holds", is_limited.into())?;
     scrape.gauge(
         "pods_without_network",
         "Pods that have lost their link",
-        router.lost.lock().len() as u64,
+        router.lost.borrow().len() as u64,
     )?;
     let mut by_path = BTreeMap::from([([("path", "lane"), ("reason", "")], 0)]);
     for pod in pods::statuses(router, &Filter::default()).values() {

@@ -8,19 +8,20 @@ use hostlane_model::reason::Reason;
 use hostlane_model::report::{Filter, LaneUsage, Path, PodStatus};
 use hostlane_model::sandbox::{Sandbox, SandboxId};
 
-use super::{programs, selected};
-use crate::daemon::Router;
+use super::connections::lane_connections;
+use super::programs;
+use super::router::{Router, selected};
 
 /// From memory, and so without the bytes of connections that are still open.
 pub fn statuses(router: &Router, filter: &Filter) -> BTreeMap<SandboxId, PodStatus> {
-    let mut reports = router.lane().map(|lane| lane.pods()).unwrap_or_default();
-    let state = router.state.read();
-    let statuses = selected(&state, filter).map(|(sandbox, pod)| {
-        let known = state.pod_of(sandbox);
+    let mut reports = router.lane_report().pods;
+    let snapshot = router.snapshot();
+    let statuses = selected(&snapshot, filter).map(|(sandbox, pod)| {
+        let known = snapshot.pod_of(sandbox);
         let mut status = PodStatus {
             namespace: pod.namespace.clone(),
             name: pod.name.clone(),
-            node: state.node_name.clone(),
+            node: snapshot.node_name.clone(),
             addresses: sandbox.addresses.iter().map(|own| own.0).collect(),
             path: Path::Overlay,
             reason: known.and_then(|pod| pod.held_back).or(Some(Reason::NodeNotReady)),
@@ -33,7 +34,7 @@ pub fn statuses(router: &Router, filter: &Filter) -> BTreeMap<SandboxId, PodStat
         };
         if let Some(report) = reports.remove(&sandbox.id()) {
             (status.path, status.reason) = (Path::unless(report.held_back), report.held_back);
-            (status.containers, status.listeners) = (report.injected, report.listeners);
+            (status.containers, status.listeners) = (report.facts.injected, report.listeners);
             status.limits.max_connections = Some(report.max_connections);
             status.lane = LaneUsage {
                 open: report.usage.connections(),
@@ -51,10 +52,8 @@ pub fn statuses(router: &Router, filter: &Filter) -> BTreeMap<SandboxId, PodStat
 /// Blocks while the kernel lists sockets. A connection that closes meanwhile is missed, never counted twice.
 pub fn with_live_bytes(router: &Router, filter: &Filter) -> io::Result<BTreeMap<SandboxId, PodStatus>> {
     let mut pods = statuses(router, filter);
-    if let Some(lane) = router.lane()
-        && pods.values().any(|pod| pod.lane.open > 0)
-    {
-        for socket in lane.connections()? {
+    if pods.values().any(|pod| pod.lane.open > 0) {
+        for socket in lane_connections()? {
             if let Some(pod) = pods.get_mut(&SandboxId(socket.tag.sandbox)) {
                 pod.lane.bytes_sent += socket.bytes_sent;
                 pod.lane.bytes_received += socket.bytes_received;
@@ -67,12 +66,12 @@ pub fn with_live_bytes(router: &Router, filter: &Filter) -> io::Result<BTreeMap<
 /// Also blocks while it looks at the programs that the pods run.
 pub fn with_advice(router: &Router, filter: &Filter) -> io::Result<BTreeMap<SandboxId, PodStatus>> {
     let mut pods = with_live_bytes(router, filter)?;
-    let reports = router.lane().map(|lane| lane.pods()).unwrap_or_default();
+    let reports = router.lane_report().pods;
     let candidates: Vec<_> = {
-        let state = router.state.read();
+        let snapshot = router.snapshot();
         let candidate = |(sandbox, _): (&Arc<Sandbox>, _)| {
             let report = reports.get(&sandbox.id()).filter(|report| report.held_back.is_none())?;
-            let remedy = match (&report.launch_failure, state.pod_of(sandbox)?.seccomp) {
+            let remedy = match (&report.facts.launch_failure, snapshot.pod_of(sandbox)?.seccomp) {
                 (Some(failure), _) => failure,
                 _ if report.filters > 0 => return None,
                 (None, true) => "restart the pod, on containerd 2.2 or later",
@@ -80,7 +79,7 @@ pub fn with_advice(router: &Router, filter: &Filter) -> io::Result<BTreeMap<Sand
             };
             Some((sandbox.clone(), format!("a Go or static program is on the overlay: {remedy}")))
         };
-        selected(&state, filter).filter_map(candidate).collect()
+        selected(&snapshot, filter).filter_map(candidate).collect()
     };
     let bypassing = programs::bypassing_libc(candidates.iter().map(|(sandbox, _)| &**sandbox));
     for (sandbox, advice) in candidates {

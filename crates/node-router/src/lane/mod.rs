@@ -1,214 +1,196 @@
 //! The lane: who may dial whom with a host socket, written into the guard's maps.
 //!
-//! Every decision is taken with the [`State`](crate::state::State) read-locked and then the [`Ledger`]
-//! locked, and every change of state is followed by [`Lane::reconsider`] under the same locks. So a "yes"
-//! that was in flight during a change is judged again, and cannot restore what the change removed.
+//! One task owns the [`State`], and never waits for anything but its next job. The tasks and the thread
+//! that start here do the waiting, for pods, peers and the keeper, and hand it the outcome.
 
-mod admission;
-mod board;
-mod dial;
-mod doors;
-mod filters;
-mod grants;
-mod keeper;
+mod client;
+mod handle;
+mod keeper_client;
 mod listener;
 mod peer_api;
 pub mod pod_api;
 mod pod_stream;
-mod pods;
 mod probe;
+mod random;
 mod redirects;
 pub mod report;
-pub mod revocation;
+mod rules;
+mod server;
 mod session;
-mod survey;
-mod tickets;
-mod upkeep;
+mod setup;
+mod source_ports;
+mod state;
+#[cfg(test)]
+mod tests;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, Result};
+use hostlane_ebpf::guard::{self, Guard, sockets};
 use hostlane_kernel::diag::SocketDiag;
-use hostlane_kernel::guard::{self, Guard};
 use hostlane_kernel::host::{self, Site};
 use hostlane_model::paths::Paths;
 use hostlane_model::sandbox::SandboxId;
-use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::block_in_place;
+use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
-use self::doors::Doors;
-use self::grants::Grants;
-use self::keeper::Keeper;
-use self::pods::LanePod;
-use self::probe::ProbeDoor;
-use self::report::Counters;
-use self::revocation::Revoker;
-use self::session::Session;
-use self::tickets::Tickets;
-use crate::audit::Audit;
+use self::handle::Job;
+pub use self::handle::Lane;
+use self::keeper_client::Keeper;
+use self::random::random_id;
+use self::rules::Fault;
+use self::server::ProbePort;
+use self::session::Connector;
+use self::setup::{Check, Setup};
+use self::source_ports::SourcePorts;
+use self::state::{Parts, State};
 use crate::config::Config;
-use crate::overlay::Overlay;
-use crate::state::SharedState;
-use crate::uplink::Uplink;
+use crate::controller_client::Controller;
+use crate::enforce::lane_sockets::Cause;
+use crate::enforce::revoker::Revoker;
+use crate::flows::Flows;
+use crate::shaping::ShapingFaults;
+use crate::snapshot::Snapshots;
+use crate::tasks::Tasks;
 
-/// How long connections that were all short are left to the overlay, before the lane is tried again.
-const REST: Duration = Duration::from_secs(60);
-
-pub struct Lane {
-    config: Arc<Config>,
-    paths: Paths,
-    state: SharedState,
-    guard: Arc<Guard>,
-    audit: Audit,
-    uplink: Uplink,
-    overlay: Overlay,
-    revoker: Revoker,
-    probe_door: ProbeDoor,
-    /// Whether the guard's LSM programs proved to be in force.
-    lsm: bool,
-    /// What the guard subtracts from this node's source ports before a pod sees them.
-    port_shift: u16,
-    counters: Counters,
-    ledger: Mutex<Ledger>,
-}
-
-/// The router's record of what it has told the guard and the keeper.
-struct Ledger {
-    /// Why no new connection takes the lane on this node.
-    fault: Option<String>,
-    keeper: Keeper,
-    pods: HashMap<SandboxId, LanePod>,
-    /// Why each of the other pods could not be set up, when that was last tried.
-    unjoined: HashMap<SandboxId, String>,
-    doors: Doors,
-    tickets: Tickets,
-    grants: Grants,
-    /// With the nodes that this node's pods dial, by name.
-    sessions: HashMap<String, Arc<Session>>,
-    /// Rises whenever a refusal may have become outdated.
-    epoch: u64,
-}
+const TICK: Duration = Duration::from_millis(250);
+/// Half of what the container runtime allows an NRI plugin.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What the lane uses of the router.
-pub struct Parts {
+#[derive(Clone)]
+pub struct Inputs {
     pub config: Arc<Config>,
-    pub state: SharedState,
-    pub audit: Audit,
-    pub uplink: Uplink,
-    pub overlay: Overlay,
-    pub revoker: Revoker,
-    pub counters: Counters,
+    pub snapshots: Snapshots,
+    pub shaping: ShapingFaults,
+    pub controller: Controller,
+    pub flows: Flows,
+    pub revoker: Revoker<Cause>,
 }
 
-impl Lane {
-    /// Loads the guard, takes over from the previous router, and tests both. The state must already hold
-    /// the node's sandboxes. After a failure, nothing runs and it can be called again.
-    pub async fn start(parts: Parts) -> anyhow::Result<Arc<Self>> {
-        let Parts { config, state, audit, uplink, overlay, revoker, counters } = parts;
-        let paths = Paths::default();
-        let peers = peer_api::listen(config.peer_port).context("listening for other routers")?;
-        let site = Site::prepare().context("preparing the node's cgroups and bpffs")?;
-        let guard = Arc::new(guard::load::load(&site)?);
-        let mut keeper = Keeper::new(paths.clone(), site.pins);
-        let served = keeper.connect().context("starting the keeper")?;
+#[derive(Clone)]
+pub struct Running {
+    pub lane: Lane,
+    /// Whether the guard's LSM programs proved to be in force.
+    pub has_lsm: bool,
+    checks: mpsc::UnboundedSender<Check>,
+}
 
-        let mut doors = Doors::new(guard.clone(), config.lane_ports.clone());
-        let grants = Grants::new(guard.clone());
-        let tickets = Tickets::new(guard.clone());
-        let probe_door =
-            ProbeDoor::open(&guard, &mut doors, &mut keeper).context("opening the probe port")?;
-        let lsm =
-            probe_door.self_test(&guard, &mut keeper).await.context("the guard failed its self-test")?;
-        let fault =
-            (config.require_lsm && !lsm).then(|| "BPF LSM is required, and this kernel lacks it".into());
+/// The running lane, or why this node has only the overlay.
+pub type Status = watch::Receiver<Result<Running, String>>;
 
-        let (pods, unjoined, sessions) = Default::default();
-        let lane = Arc::new(Self {
-            revoker,
-            ledger: Mutex::new(Ledger {
-                fault,
-                keeper,
-                pods,
-                unjoined,
-                doors,
-                tickets,
-                grants,
-                sessions,
-                epoch: 0,
-            }),
-            port_shift: pods::port_shift(),
-            counters,
-            config,
-            paths,
-            state,
-            guard,
-            audit,
-            uplink,
-            overlay,
-            probe_door,
-            lsm,
-        });
-        lane.take_over(&served);
-        tokio::spawn(peer_api::serve(lane.clone(), peers));
-        tokio::spawn(lane.clone().answer_probes());
-        tokio::spawn(lane.clone().keep_up());
-        tokio::spawn(lane.clone().survey_namespaces());
-        Ok(lane)
+/// Loads the guard, takes over from the previous router, and tests both. The snapshot must already hold
+/// the node's sandboxes. After a failure, nothing runs and it can be called again.
+pub async fn start(inputs: Inputs, tasks: &Tasks) -> Result<Running> {
+    let Inputs { config, controller, .. } = inputs.clone();
+    let peers = peer_api::listen(config.peer_port).context("listening for other routers")?;
+    let site = Site::prepare().context("preparing the node's cgroups and bpffs")?;
+    let guard = Arc::new(block_in_place(|| guard::load::load(&site))?);
+    let (jobs, queued) = mpsc::unbounded_channel();
+    let (lane, hearer) = (Lane(jobs.clone()), Lane(jobs));
+    let report = move |event| hearer.tell(|state| state.hear_keeper(event));
+    let started = block_in_place(|| Keeper::start(Paths::default(), site.pins, report));
+    let (keeper, serves) = started.context("starting the keeper")?;
+
+    let ((sessions, opened), (setup, changes)) = (mpsc::unbounded_channel(), mpsc::channel(1));
+    let parts = Parts {
+        guard: guard.clone(),
+        keeper: keeper.clone(),
+        flows: inputs.flows.clone(),
+        revoker: inputs.revoker.causes.clone(),
+        sessions,
+        setup,
+        lane_ports: config.lane_ports.clone(),
+        is_port_free: sockets::is_free,
+        max_pod_sockets: config.max_pod_sockets,
+    };
+    let mut state = State::new(parts, inputs.snapshots.borrow().clone(), serves);
+    let port = ProbePort { id: random_id(), number: state.server.ports.free_number()? };
+    let companion = probe::open(&guard, &keeper, port).await.context("opening the probe port")?;
+    let has_lsm = probe::self_test(&guard, &keeper, port, &companion)
+        .await
+        .context("the guard failed its self-test")?;
+    state.server.probe_port = port;
+    state.set_source_ports(SourcePorts::of_node());
+    let lacks_lsm = config.require_lsm && !has_lsm;
+    state.set_fault(Fault::NoLsm, lacks_lsm.then(|| "BPF LSM is required, and this kernel lacks it".into()));
+
+    let (checks, asked) = mpsc::unbounded_channel();
+    let setup = Setup { lane: lane.clone(), controller: controller.clone(), pods: Default::default() };
+    tasks.spawn("lane", run(state, queued, inputs));
+    tasks.spawn("lane setup", setup.run(changes, asked));
+    tasks.spawn("probe port", probe::answer(companion));
+    tasks.spawn("peer API", peer_api::serve(lane.clone(), peers, controller.credentials()));
+    tasks.spawn("keeper client", keeper.clone().ended());
+    tasks.spawn(
+        "sessions",
+        Connector { lane: lane.clone(), keeper, controller, peer_port: config.peer_port }.run(opened),
+    );
+    Ok(Running { lane, has_lsm, checks })
+}
+
+async fn run(mut state: State, mut jobs: mpsc::UnboundedReceiver<Job>, inputs: Inputs) {
+    let Inputs { mut snapshots, mut shaping, revoker: Revoker { mut swept, .. }, .. } = inputs;
+    let mut clock = interval(TICK);
+    clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        let deadline = state.client.deadline();
+        let late = async { sleep(deadline.unwrap_or_default().saturating_sub(guard::now())).await };
+        let job: Job = tokio::select! {
+            Some(job) = jobs.recv() => job,
+            Ok(()) = snapshots.changed() => Box::new(|_| ()),
+            Ok(()) = shaping.changed() => Box::new(|_| ()),
+            Ok(()) = swept.changed() => {
+                let revision = *swept.borrow_and_update();
+                Box::new(move |state| state.server.tickets.swept(revision))
+            }
+            () = late, if deadline.is_some() => Box::new(|state| state.client.give_up_late_dials(&state.facts)),
+            _ = clock.tick() => Box::new(State::tick),
+        };
+        let (snapshot, cannot_shape) =
+            (snapshots.borrow_and_update().clone(), shaping.borrow_and_update().is_some());
+        state.facts.now = guard::now();
+        state.follow(snapshot, cannot_shape);
+        job(&mut state);
     }
+}
 
-    /// Brings grants, tickets and live connections in line with a changed state. Admission closes first.
-    pub fn reconsider(&self) {
-        let state = self.state.read();
-        if state.generation.is_none() {
-            return;
-        }
-        let mut ledger = self.ledger.lock();
-        self.publish_pods(&state, &mut ledger);
-        self.recheck_tickets(&state, &mut ledger);
-        self.recheck_grants(&state, &mut ledger);
-        ledger.forget_refusals();
-        ledger.tickets.invite_reconsideration();
-        self.revoker.wake(ledger.tickets.take_bans());
-    }
-
+impl Running {
     /// Sends new connections to the overlay until the next router starts. Established ones carry on.
-    pub fn stop(&self) {
-        let mut ledger = self.ledger.lock();
-        ledger.fault = Some("the router is stopping".into());
-        ledger.pods.values().for_each(|pod| pod.board.set_open(false));
-        ledger.grants.retain(|_, _| false);
+    pub async fn stop(&self) {
+        self.lane.call(|state| state.set_fault(Fault::Stopping, Some("the router is stopping".into()))).await;
     }
-}
 
-impl Ledger {
-    fn forget_refusals(&mut self) {
-        self.epoch += 1;
-        self.pods.values_mut().for_each(|pod| pod.board.forget_refusals());
+    /// For a container that is about to start: waits until its pod is set up and has been looked into, since
+    /// a chained plugin may have added a redirect. Returns whether another of its containers has the shim.
+    pub async fn prepare(&self, id: SandboxId) -> bool {
+        let (done, checked) = oneshot::channel();
+        let _ = self.checks.send((id, done));
+        let _ = timeout(CHECK_TIMEOUT, checked).await;
+        self.lane
+            .call(move |it| it.facts.pods.get(&id).is_some_and(|pod| pod.injected.values().any(|it| *it)))
+            .await
+    }
+
+    pub fn note_container(&self, id: SandboxId, name: String, has_shim: bool) {
+        self.lane.tell(move |state| state.update_pod(id, |pod| _ = pod.injected.insert(name, has_shim)));
     }
 }
 
 /// For a node with no lane: takes back what an earlier router granted, which nobody would judge again.
 pub fn close_admission() {
     if let Ok(guard) = Guard::open(&host::pins()) {
-        guard.grants.retain(|_| false);
-        guard.tickets.retain(|_| false);
+        guard.grants.clear();
+        guard.tickets.clear();
     }
 }
 
 /// Ends the keeper and every host socket that a pod holds, which the guard is about to stop confining.
-pub fn dismantle() -> anyhow::Result<()> {
-    keeper::stop_all()?;
-    let Ok(guard) = Guard::open(&host::pins()) else { return Ok(()) };
-    guard.pods.retain(|_| false);
+pub fn dismantle() -> Result<()> {
+    keeper_client::stop_all()?;
+    Guard::open(&host::pins()).into_iter().for_each(|guard| guard.pods.clear());
     let mut diag = SocketDiag::open()?;
-    diag.lane_sockets(&guard.tags)?.iter().try_for_each(|socket| Ok(diag.destroy(socket).map(drop)?))
-}
-
-/// Unguessable, and never zero or one, which the guard and the probes reserve.
-fn random_id() -> u64 {
-    let mut bytes = [0; 8];
-    let filled = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty());
-    assert_eq!(filled, Ok(bytes.len()), "the kernel never refuses a small request for random bytes");
-    u64::from_ne_bytes(bytes) | 2
+    guard::lane_sockets(&host::pins())?.iter().try_for_each(|socket| Ok(diag.destroy(socket).map(drop)?))
 }

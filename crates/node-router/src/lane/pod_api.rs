@@ -2,28 +2,34 @@
 
 use std::io;
 use std::net::{Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anyhow::{Context, Result};
 use hostlane_api::pod::pod_server::{Pod, PodServer};
 use hostlane_api::pod::{
     DialReply, DialRequest, InterceptReply, InterceptRequest, ListenReply, ListenRequest,
 };
+use hostlane_keeper::control::{Command, FilterName};
 use hostlane_kernel::passing;
+use hostlane_kernel::seccomp::Filter;
 use hostlane_model::budget::Budget;
-use hostlane_model::sandbox::SandboxId;
+use hostlane_model::sandbox::Sandbox;
 use hostlane_wire::ROUTER_SOCKET;
 use rustix::net::SocketType;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::task::AbortHandle;
 use tonic::transport::Server;
 use tonic::{Request, Response, Status};
 
-use super::Lane;
-use super::listener::NotOpened;
+use super::handle::Lane;
+use super::listener::{NotOpened, open_companion};
 use super::pod_stream::{Descriptors, PodStream};
+use super::random::random_id;
+use crate::controller_client::Controller;
 
 /// Past either limit, a pod's further connections wait in its socket's backlog until the shim gives up.
 const MAX_CONNECTIONS: usize = 64;
@@ -31,12 +37,8 @@ const CALL_BURST: u32 = 2000;
 const CALL_INTERVAL: Duration = Duration::from_millis(2);
 const MAX_MESSAGE: usize = 256;
 
-pub(super) fn serve(lane: Arc<Lane>, sandbox: SandboxId, directory: &Path) -> io::Result<AbortHandle> {
-    serve_calls(PodApi { lane, sandbox }, directory)
-}
-
 /// Serves `calls` at the router socket in `directory`, within the limits of one pod.
-pub fn serve_calls(calls: impl Pod, directory: &Path) -> io::Result<AbortHandle> {
+pub fn serve(calls: impl Pod, directory: &Path) -> io::Result<AbortHandle> {
     let socket =
         UnixListener::from(passing::listen(&directory.join(ROUTER_SOCKET), SocketType::STREAM, 0o666)?);
     let gate = Gate {
@@ -75,9 +77,25 @@ impl Gate {
     }
 }
 
-struct PodApi {
-    lane: Arc<Lane>,
-    sandbox: SandboxId,
+#[derive(Clone)]
+pub(super) struct PodApi {
+    pub lane: Lane,
+    pub controller: Controller,
+    /// With the cookie of its network namespace.
+    pub pod: (Arc<Sandbox>, u64),
+}
+
+impl PodApi {
+    /// Blocks until the keeper answers a launcher's filter.
+    fn supervise(&self, filter: &OwnedFd) -> Result<()> {
+        let name = FilterName { sandbox: self.pod.0.id().0, id: random_id() };
+        // Checked here, since closing any other kind of descriptor could stall the thread that gets it.
+        let filter = Arc::new(Filter::adopt(filter.try_clone()?)?.as_fd().try_clone_to_owned()?);
+        let reply = self
+            .lane
+            .blocking_call(move |state| state.parts.keeper.ask(Command::Supervise(name), Some(filter)));
+        reply.blocking_recv()?.map(drop)
+    }
 }
 
 #[tonic::async_trait]
@@ -86,15 +104,18 @@ impl Pod for PodApi {
         let DialRequest { address_high, address_low, port } = request.into_inner();
         let address = Ipv6Addr::from(u128::from(address_high) << 64 | u128::from(address_low)).to_canonical();
         let port = port.try_into().map_err(|_| Status::invalid_argument("the port is above 65535"))?;
-        let granted = self.lane.dial(self.sandbox, SocketAddr::new(address, port)).await.is_ok();
-        Ok(Response::new(DialReply { granted }))
+        let (dialed, (waiter, answer)) =
+            ((self.pod.0.id(), SocketAddr::new(address, port)), oneshot::channel());
+        self.lane.tell(move |state| state.client.dial(&state.facts, dialed, waiter));
+        Ok(Response::new(DialReply { granted: answer.await == Ok(true) }))
     }
 
     async fn listen(&self, request: Request<ListenRequest>) -> Result<Response<ListenReply>, Status> {
         let descriptors = descriptors(&request)?;
-        let (lane, sandbox, foreign) = (self.lane.clone(), self.sandbox, request.get_ref().foreign_option);
+        let (api, foreign) = (self.clone(), request.get_ref().foreign_option);
         // The socket closes before the reply leaves: the program may close and bind again right after it.
-        let opened = descriptors.consume(move |socket| lane.open_companion(sandbox, socket, foreign)).await;
+        let opened =
+            descriptors.consume(move |socket| open_companion(&api.lane, &api.pod, socket, foreign)).await;
         let reply = match opened.unwrap_or(Err(NotOpened::Unreachable)) {
             Ok(companion) => {
                 descriptors.send(companion);
@@ -109,11 +130,22 @@ impl Pod for PodApi {
         &self,
         request: Request<InterceptRequest>,
     ) -> Result<Response<InterceptReply>, Status> {
-        let (lane, sandbox) = (self.lane.clone(), self.sandbox);
-        let offered = descriptors(&request)?.consume(move |filter| lane.intercept(sandbox, Ok(filter))).await;
-        let failure = || io::Error::from_raw_os_error(request.get_ref().errno);
-        let supervised = offered.unwrap_or_else(|| self.lane.intercept(sandbox, Err(failure())));
-        Ok(Response::new(InterceptReply { supervised }))
+        let (api, id) = (self.clone(), self.pod.0.id());
+        let offered = descriptors(&request)?.consume(move |filter| api.supervise(filter)).await;
+        let failure = || Err(io::Error::from_raw_os_error(request.get_ref().errno));
+        let outcome =
+            offered.unwrap_or_else(|| failure().context("the launcher could not install its filter"));
+        if let (Err(error), Some(pod)) = (&outcome, &self.pod.0.pod) {
+            let cause = format!("{error:#}");
+            self.controller.event(
+                pod,
+                true,
+                "InterceptFailed",
+                format!("Go and static programs stay on the overlay: {cause}"),
+            );
+            self.lane.tell(move |state| state.update_pod(id, |pod| pod.launch_failure = Some(cause)));
+        }
+        Ok(Response::new(InterceptReply { supervised: outcome.is_ok() }))
     }
 }
 

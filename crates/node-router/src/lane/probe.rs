@@ -2,15 +2,16 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 use hostlane_api::peer::Welcome;
-use hostlane_kernel::control::{Command, CompanionSpec};
+use hostlane_ebpf::guard::records::{self, Grant, GrantKey, PROBE_SANDBOX, Route, RouteKey, Seat, Usage};
+use hostlane_ebpf::guard::sockets::CompanionSpec;
+use hostlane_ebpf::guard::{self, Guard};
+use hostlane_keeper::control::Command;
 use hostlane_kernel::diag::SocketDiag;
-use hostlane_kernel::guard::Guard;
-use hostlane_kernel::guard::records::{self, Grant, GrantKey, Route, RouteKey, Seat, Ticket, Usage};
+use hostlane_kernel::host;
 use hostlane_model::address::NodeIp;
 use rustix::io::Errno;
 use rustix::net::{self, sockopt};
@@ -18,145 +19,134 @@ use tokio::io::Interest;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
-use super::doors::{self, Doors};
-use super::keeper::Keeper;
-use super::{Lane, random_id};
+use super::client::sessions::RENEW_INTERVAL;
+use super::handle::Lane;
+use super::keeper_client::{Keeper, socket_in};
+use super::random::random_id;
+use super::server::{PROBE_CLIENT, PROBE_SERVER, ProbePort};
 
-/// Stands for "no pod" in the guard's maps.
-pub const SANDBOX: u64 = 0;
 /// The ID of the probes' grant, and of its lease, which never ends.
 const GRANT: u64 = 1;
 const BACKLOG: u32 = 1024;
-const SELF_TEST_PATIENCE: Duration = Duration::from_secs(5);
-/// What a probe's two ends believe that they are. No packet carries either address.
+const SELF_TEST_TIMEOUT: Duration = Duration::from_secs(5);
 const SHOWN_PORT: u16 = 9;
-const SHOWN_CLIENT: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
-const SHOWN_SERVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 
-pub struct ProbeDoor {
-    pub id: u64,
-    pub lane_port: u16,
-    companion: TcpListener,
+/// Opens the port that other routers probe, and returns its companion.
+pub async fn open(guard: &Guard, keeper: &Keeper, port: ProbePort) -> Result<TcpListener> {
+    guard
+        .pods
+        .insert(&PROBE_SANDBOX, &records::Pod { max_connections: u32::MAX, ..records::Pod::default() })?;
+    guard.usages.insert(&PROBE_SANDBOX, &Usage::default())?;
+    guard.leases.insert(&GRANT, &u64::MAX)?;
+    guard
+        .doors
+        .insert(&port.number.into(), &records::Door { id: port.id, seats: 1, ..records::Door::default() })?;
+
+    let slot = Seat::new(port.number, 0);
+    let open = |ipv6| {
+        let bound = SocketAddr::new(unspecified(ipv6), SHOWN_PORT);
+        let spec =
+            CompanionSpec { sandbox: PROBE_SANDBOX, door: port.id, seat: slot, bound, backlog: BACKLOG };
+        socket_in(keeper.ask(Command::OpenCompanion(spec), None))
+    };
+    let companion = if let Ok(companion) = open(true).await { companion } else { open(false).await? };
+    // It stands in for a pod's listener too.
+    guard.listeners.insert(&slot, &(companion.as_raw_fd() as u64))?;
+    Ok(TcpListener::from_std(companion.into())?)
 }
 
-impl ProbeDoor {
-    pub fn open(guard: &Guard, doors: &mut Doors, keeper: &mut Keeper) -> anyhow::Result<Self> {
-        for (lane_port, _) in guard.doors.entries().filter(|(_, door)| door.sandbox == SANDBOX) {
-            doors::clear_seat(guard, Seat::new(lane_port as u16, 0));
-            guard.doors.remove(&lane_port);
-        }
-        guard
-            .pods
-            .insert(&SANDBOX, &records::Pod { max_connections: u32::MAX, ..records::Pod::default() })?;
-        guard.usages.insert(&SANDBOX, &Usage::default())?;
-        guard.leases.insert(&GRANT, &u64::MAX)?;
+/// Proves that the guard admits and translates, and that connections can be revoked. Returns whether
+/// its LSM programs are in force as well: a kernel can load them and never call them.
+pub async fn self_test(
+    guard: &Guard,
+    keeper: &Keeper,
+    port: ProbePort,
+    companion: &TcpListener,
+) -> Result<bool> {
+    let (loopback, probe_ticket) = (NodeIp(Ipv4Addr::LOCALHOST.into()), random_id());
+    guard.tickets.insert(&probe_ticket, &port.ticket_for(loopback))?;
+    let welcome = Welcome { probe_port: port.number.into(), probe_ticket };
+    let client = begin(guard, spare(keeper, false).await?, (loopback, loopback), welcome)?;
+    let accepted = timeout(SELF_TEST_TIMEOUT, companion.accept()).await;
+    guard.tickets.remove(&probe_ticket);
+    let (_server, shown) = accepted.context("a lane connection to this node did not arrive")??;
+    ensure!(shown.ip().to_canonical() == PROBE_CLIENT, "a lane connection showed the address {shown}");
 
-        let (id, lane_port) = (random_id(), doors.free_port()?);
-        let seat = Seat::new(lane_port, 0);
-        let mut open = |any: IpAddr| {
-            let bound = SocketAddr::new(any, SHOWN_PORT);
-            let spec = CompanionSpec { sandbox: SANDBOX, door: id, seat, bound, backlog: BACKLOG };
-            keeper.fetch(&Command::OpenCompanion(spec), None)
-        };
-        let companion = open(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| open(Ipv4Addr::UNSPECIFIED.into()))?;
-        // It stands in for a pod's listener too.
-        guard.listeners.insert(&seat, &(companion.as_raw_fd() as u64))?;
-        guard.doors.insert(&lane_port.into(), &records::Door { id, seats: 1, ..records::Door::default() })?;
-        Ok(Self { id, lane_port, companion: TcpListener::from_std(companion.into())? })
-    }
+    let cookie = sockopt::socket_cookie(&client)?;
+    let listed = guard::lane_sockets(&host::pins())?.into_iter().find(|socket| socket.cookie() == cookie);
+    let listed = listed.context("the kernel does not list lane sockets")?;
+    SocketDiag::open()?.destroy(&listed).context("SOCK_DESTROY needs CONFIG_INET_DIAG_DESTROY")?;
+    ensure!(client.take_error()?.is_some(), "SOCK_DESTROY left a connection alive");
 
-    pub fn ticket_for(&self, node: IpAddr) -> Ticket {
-        let [client, server] = [SHOWN_CLIENT, SHOWN_SERVER].map(|address| IpAddr::V4(address).into());
-        Ticket { door: self.id, client_node: node.into(), client, server }
-    }
-
-    /// Proves that the guard admits and translates, and that connections can be revoked. Returns whether
-    /// its LSM programs are in force as well: a kernel can load them and never call them.
-    pub async fn self_test(&self, guard: &Guard, keeper: &mut Keeper) -> anyhow::Result<bool> {
-        let (loopback, ticket) = (NodeIp(Ipv4Addr::LOCALHOST.into()), random_id());
-        guard.tickets.insert(&ticket, &self.ticket_for(loopback.0))?;
-        let client = begin(guard, keeper, (loopback, loopback), self.lane_port, ticket)?;
-        let accepted = timeout(SELF_TEST_PATIENCE, self.companion.accept()).await;
-        guard.tickets.remove(&ticket);
-        let (_server, shown) = accepted.context("a lane connection to this node did not arrive")??;
-        ensure!(shown.ip().to_canonical() == SHOWN_CLIENT, "a lane connection showed the address {shown}");
-
-        let mut diag = SocketDiag::open()?;
-        let cookie = sockopt::socket_cookie(&client)?;
-        let listed = diag.lane_sockets(&guard.tags)?.into_iter().find(|socket| socket.cookie() == cookie);
-        let listed = listed.context("the kernel does not list lane sockets")?;
-        diag.destroy(&listed).context("SOCK_DESTROY needs CONFIG_INET_DIAG_DESTROY")?;
-        ensure!(client.take_error()?.is_some(), "SOCK_DESTROY left a connection alive");
-
-        Ok(net::listen(spare(keeper, false)?, 1).is_err())
-    }
+    Ok(net::listen(spare(keeper, false).await?, 1).is_err())
 }
 
-impl Lane {
-    pub(super) async fn probe(&self, ends: (NodeIp, NodeIp), welcome: &Welcome) -> anyhow::Result<()> {
-        let lane_port = welcome.probe_port.try_into()?;
-        let probe = {
-            let keeper = &mut self.ledger.lock().keeper;
-            // With no keeper there are no new lane connections to protect, and it is not the peer's fault.
-            match begin(&self.guard, keeper, ends, lane_port, welcome.probe_ticket) {
-                Err(_) if !keeper.is_connected() => return Ok(()),
-                begun => begun?,
-            }
-        };
-        probe.ready(Interest::WRITABLE).await?;
+/// `None` if this node could not send one.
+pub async fn run(
+    lane: &Lane,
+    keeper: &Keeper,
+    ends: (NodeIp, NodeIp),
+    welcome: Welcome,
+) -> Option<Result<()>> {
+    let socket = spare(keeper, ends.1.0.is_ipv6()).await.ok()?;
+    // On the lane's task, so that no two probes share the grant.
+    let probe = lane.call(move |state| begin(&state.parts.guard, socket, ends, welcome)).await;
+    let connected = async {
+        let probe = probe?;
+        timeout(RENEW_INTERVAL, probe.ready(Interest::WRITABLE)).await.context("no answer")??;
         probe.take_error()?.map_or(Ok(()), |error| Err(error.into()))
-    }
+    };
+    Some(connected.await)
+}
 
-    pub(super) async fn answer_probes(self: Arc<Self>) {
-        loop {
-            if self.probe_door.companion.accept().await.is_err() {
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
+pub async fn answer(companion: TcpListener) {
+    loop {
+        if companion.accept().await.is_err() {
+            tokio::time::sleep(Duration::from_millis(100)).await;
         }
     }
 }
 
-/// Sends the SYN. Holding the keeper keeps two probes from sharing the grant.
+/// Sends the SYN.
 fn begin(
     guard: &Guard,
-    keeper: &mut Keeper,
+    socket: OwnedFd,
     (own, peer): (NodeIp, NodeIp),
-    lane_port: u16,
-    ticket: u64,
-) -> anyhow::Result<TcpStream> {
-    let socket = spare(keeper, peer.0.is_ipv6())?;
+    welcome: Welcome,
+) -> Result<TcpStream> {
     rustix::io::ioctl_fionbio(&socket, true)?;
     // A reset leaves nothing in TIME_WAIT.
     sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
 
     let server: IpAddr =
-        if peer.0.is_ipv6() { SHOWN_SERVER.to_ipv6_mapped().into() } else { SHOWN_SERVER.into() };
+        if peer.0.is_ipv6() { PROBE_SERVER.to_ipv6_mapped().into() } else { PROBE_SERVER.into() };
     let server = SocketAddr::new(server, SHOWN_PORT);
     let route = Route {
         lease: GRANT,
-        ticket,
+        ticket: welcome.probe_ticket,
         own_node: own.0.into(),
         node: peer.0.into(),
-        lane_port,
+        lane_port: welcome.probe_port.try_into()?,
         ..Route::default()
     };
     guard.routes.insert(&RouteKey { grant: GRANT, index: 0 }, &route)?;
     guard
         .grants
-        .insert(&GrantKey::new(SANDBOX, server), &Grant { id: GRANT, routes: 1, ..Grant::default() })?;
+        .insert(&GrantKey::new(PROBE_SANDBOX, server), &Grant { id: GRANT, routes: 1, ..Grant::default() })?;
     match net::connect(&socket, &server) {
         Ok(()) | Err(Errno::INPROGRESS) => Ok(TcpStream::from_std(socket.into())?),
         Err(error) => Err(error.into()),
     }
 }
 
-fn spare(keeper: &mut Keeper, ipv6: bool) -> anyhow::Result<OwnedFd> {
-    let spare = keeper.fetch(&Command::Spare { sandbox: SANDBOX, ipv6 }, None)?;
+async fn spare(keeper: &Keeper, ipv6: bool) -> Result<OwnedFd> {
+    let spare = socket_in(keeper.ask(Command::Spare { sandbox: PROBE_SANDBOX, ipv6 }, None)).await?;
     // Were the guard not watching this socket, the probe would dial its made-up address for real.
-    let unspecified: IpAddr = if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
-    ensure!(
-        net::bind(&spare, &SocketAddr::new(unspecified, 0)).is_err(),
-        "the guard does not see the keeper's sockets"
-    );
+    let is_guarded = net::bind(&spare, &SocketAddr::new(unspecified(ipv6), 0)).is_err();
+    ensure!(is_guarded, "the guard does not see the keeper's sockets");
     Ok(spare)
+}
+
+fn unspecified(ipv6: bool) -> IpAddr {
+    if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() }
 }

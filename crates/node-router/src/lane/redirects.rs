@@ -5,9 +5,14 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use netlink_packet_core::{Emitable, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NetlinkHeader};
-use netlink_sys::Socket;
+use hostlane_kernel::netlink::{self, Netlink};
+use netlink_packet_core::NLM_F_DUMP;
+use netlink_packet_netfilter::NetfilterProtoFamily::Unspec;
+use netlink_packet_netfilter::nftables::{GenAttribute, GenMessage, NfTablesMessage, RuleMessage};
+use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner};
 use netlink_sys::protocols::NETLINK_NETFILTER;
+
+use crate::netlink::{find, netfilter_request};
 
 /// Each exists once its module is loaded, in every namespace.
 const LEGACY_TABLES: [&str; 2] =
@@ -15,43 +20,40 @@ const LEGACY_TABLES: [&str; 2] =
 
 /// What was found in a namespace, with handles that tell whether it still holds. Asking them costs a
 /// fraction of entering the namespace again.
-pub struct Lookout {
+pub struct RedirectCheck {
     /// Whether it has any nftables rule or legacy iptables table.
     pub redirected: bool,
-    nftables: Socket,
+    nftables: Netlink,
     legacy: Vec<File>,
-    seen: Sight,
+    seen: RulesetVersion,
 }
 
 #[derive(PartialEq)]
-struct Sight {
+struct RulesetVersion {
     /// Changes with every nftables transaction.
-    generation: Option<[u8; 4]>,
+    generation: Option<u32>,
     has_legacy_table: bool,
 }
 
-impl Lookout {
+impl RedirectCheck {
     /// In the calling thread's namespace.
     pub fn here() -> io::Result<Self> {
-        let nftables = Socket::new(NETLINK_NETFILTER)?;
+        let nftables = Netlink::open(NETLINK_NETFILTER)?;
         let legacy: Vec<_> = LEGACY_TABLES.iter().flat_map(File::open).collect();
-        let seen = Sight::through(&nftables, &legacy);
+        let seen = RulesetVersion::through(&nftables, &legacy);
         let redirected = seen.has_legacy_table || has_nftables_rule().unwrap_or(true);
         Ok(Self { redirected, nftables, legacy, seen })
     }
 
     pub fn is_current(&self, legacy_modules: usize) -> bool {
-        let now = Sight::through(&self.nftables, &self.legacy);
+        let now = RulesetVersion::through(&self.nftables, &self.legacy);
         self.legacy.len() == legacy_modules && now.generation.is_some() && now == self.seen
     }
 }
 
-impl Sight {
-    fn through(nftables: &Socket, legacy: &[File]) -> Self {
-        // After the family's header and the first attribute's.
-        let generation = ask(nftables, libc::NFT_MSG_GETGEN, 0, libc::NFT_MSG_NEWGEN)
-            .ok()
-            .and_then(|payload| payload?.get(8..)?.first_chunk().copied());
+impl RulesetVersion {
+    fn through(nftables: &Netlink, legacy: &[File]) -> Self {
+        let generation = generation(nftables);
         let lists_a_table = |names: &File| names.read_at(&mut [0], 0).is_ok_and(|length| length > 0);
         Self { generation, has_legacy_table: legacy.iter().any(lists_a_table) }
     }
@@ -63,24 +65,20 @@ pub fn legacy_modules() -> usize {
 
 /// On a socket of its own, since it leaves the rest of the list unread.
 fn has_nftables_rule() -> io::Result<bool> {
-    let socket = Socket::new(NETLINK_NETFILTER)?;
-    Ok(ask(&socket, libc::NFT_MSG_GETRULE, NLM_F_DUMP, libc::NFT_MSG_NEWRULE)?.is_some())
+    let rules = netfilter_request(
+        Unspec,
+        NfTablesMessage::GetRule(RuleMessage { attributes: Vec::new() }),
+        NLM_F_DUMP,
+    );
+    Ok(matches!(Netlink::open(NETLINK_NETFILTER)?.exchange(&rules).next(), Some(Ok(_))))
 }
 
-/// The payload of the first answer, if that is of the `expected` kind.
-fn ask(socket: &Socket, question: i32, flags: u16, expected: i32) -> io::Result<Option<Vec<u8>>> {
-    let message_type = |kind| (libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16;
-    // The header, then four zero bytes that ask for every family.
-    let mut request = [0; 20];
-    let mut header = NetlinkHeader::default();
-    (header.length, header.message_type) = (request.len() as u32, message_type(question));
-    header.flags = NLM_F_REQUEST | flags;
-    header.emit(&mut request);
-
-    socket.send(&request, 0)?;
-    let (reply, _) = socket.recv_from_full()?;
-    let reply = NetlinkBuffer::new_checked(&reply).map_err(io::Error::other)?;
-    Ok((reply.message_type() == message_type(expected)).then(|| reply.payload().to_vec()))
+fn generation(nftables: &Netlink) -> Option<u32> {
+    let request =
+        netfilter_request(Unspec, NfTablesMessage::GetGen(GenMessage { attributes: Vec::new() }), 0);
+    let reply: NetfilterMessage = netlink::parse(&nftables.exchange(&request).next()?.ok()?)?;
+    let NetfilterMessageInner::NfTables(NfTablesMessage::NewGen(reply)) = reply.inner else { return None };
+    find!(reply.attributes, GenAttribute::Id).copied()
 }
 
 #[cfg(test)]
@@ -92,7 +90,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_lookout_goes_stale_exactly_when_the_rules_change() {
+    fn a_check_goes_stale_exactly_when_the_rules_change() {
         let in_a_new_namespace = || {
             unshare(CloneFlags::CLONE_NEWNET).expect("this test needs root");
             let modules = legacy_modules();
@@ -101,11 +99,11 @@ mod tests {
                 ("add rule ip t c accept", true),
                 ("flush ruleset", false),
             ] {
-                let before = Lookout::here().unwrap();
+                let before = RedirectCheck::here().unwrap();
                 assert!(before.is_current(modules));
                 assert!(Command::new("nft").arg(change).status().unwrap().success());
                 assert!(!before.is_current(modules), "after {change}");
-                assert_eq!(Lookout::here().unwrap().redirected, redirected, "after {change}");
+                assert_eq!(RedirectCheck::here().unwrap().redirected, redirected, "after {change}");
             }
         };
         std::thread::spawn(in_a_new_namespace).join().unwrap();

@@ -84,22 +84,38 @@ fn every_way_of_accepting_works_beside_the_shim_and_is_revoked() {
 }
 
 #[test]
-fn a_service_shares_connections_between_the_lane_and_the_overlay() {
+fn a_service_takes_the_lane_once_all_of_its_backends_do() {
     let test = Test::start();
-    let backend = |name, path| pod(name).on(1).label("app", "web").path(path).serving(80);
-    let [client, ..] =
-        test.pods([pod("client"), backend("fast", Path::Lane), backend("slow", Path::Overlay)]);
+    let backend = |name| pod(name).on(1).label("app", "web").serving(80);
+    let [client, _, second] = test.pods([pod("client"), backend("first"), backend("second")]);
     let service =
         (test.service("web", json!({"selector": {"app": "web"}, "ports": [{"port": 80}]}))[0], 80).into();
     let client = client.trapped();
-    [Path::Lane, Path::Overlay].iter().for_each(|path| drop(client.await_path(service, *path)));
-    eventually("an even spread", || {
-        let connections = client.connect_many(service, 400);
-        assert!(connections.iter().all(|connection| connection.client.peer == service));
-        let fast = connections.iter().filter(|it| it.server.pod == "fast" && it.path() == Path::Lane).count();
-        let slow = connections.iter().filter(|it| it.server.pod == "slow").count();
-        check(fast > 170 && slow > 170, (fast, slow))
-    });
+    for (mode, path) in [(Some("overlay"), Path::Overlay), (None, Path::Lane)] {
+        second.annotate(MODE, mode);
+        client.await_path(service, path);
+        eventually("an even spread", || {
+            let connections = client.connect_many(service, 400);
+            assert!(connections.iter().all(|connection| connection.client.peer == service));
+            let share =
+                |name| connections.iter().filter(|it| it.server.pod == name && it.path() == path).count();
+            check(share("first") > 170 && share("second") > 170, (share("first"), share("second")))
+        });
+    }
+}
+
+/// The keeper has threads for 64 of them, and the others wait in the kernel, where they race with those.
+#[test]
+fn more_blocking_workers_than_the_keeper_has_threads_hold_up_no_connect() {
+    let test = Test::start();
+    let [server] = test.pods([pod("server")]);
+    let script = "import socket, threading
+listener = socket.create_server(('', 80), backlog=128)
+def work():
+    while True: listener.accept()[0].close()
+for _ in range(100): threading.Thread(target=work, daemon=True).start()
+for _ in range(3000): socket.create_connection(('127.0.0.1', 80)).recv(1)";
+    server.trapped().start(&["python3", "-S", "-c", script]).finish(PATIENCE).success();
 }
 
 #[test]

@@ -85,16 +85,19 @@ fn every_case_holds_on_both_paths_under_glibc_and_musl() {
     assert!(failures.is_empty(), "\n{}", failures.join("\n"));
 }
 
-/// These stay on the overlay more often than under the shim, so only their behaviour is checked.
+/// These stay on the overlay more often than under the shim, so the path is checked for only one.
 #[test]
 fn every_case_holds_for_a_static_program_under_the_launcher() {
     let test = Test::start();
     let Stage { subject, partner, .. } = Stage::new(&test, Path::Lane, |spec| spec);
     let stage = Stage { subject: subject.trapped(), partner, path: Path::Overlay };
     stage.subject.write("/tmp/static", compile("musl-gcc", "-static -pthread", &CASES));
-    // The keeper cannot tell that a listener was shut down.
+    stage.run_case(&["LANE=1"], "/tmp/static", "connect_keeps_errno_and_flags").success();
+    // The keeper cannot tell that a listener was shut down, so its client is reset and not refused.
     let mut failures = stage.run_cases("/tmp/static");
-    failures.retain(|failure| !failure.contains("a_listener_that_is_shut_down_refuses"));
+    failures.retain(|it| {
+        !(it.contains("a_listener_that_is_shut_down_refuses") && it.contains("== ECONNREFUSED"))
+    });
     assert!(failures.is_empty(), "\n{}", failures.join("\n"));
 }
 
@@ -112,6 +115,15 @@ fn the_shim_loads_beside_anything_and_into_anything() {
     for order in [format!("LD_PRELOAD=/tmp/own.so:{shim}"), format!("LD_PRELOAD={shim}:/tmp/own.so")] {
         let output = stage.run_case(&[&order], "/tmp/cases", "connect_keeps_errno_and_flags").success();
         assert!(output.contains("wrapped"), "{order}");
+    }
+
+    subject.write("/tmp/old.so", compile("cc", "-shared -fPIC", &["no_dlsym.c"]));
+    for case in [
+        "connect_keeps_errno_and_flags",
+        "blocking_accept_restarts_is_interrupted_and_is_cancelled",
+        "a_wait_for_a_lock_is_cancelled",
+    ] {
+        stage.run_case(&[&format!("LD_PRELOAD=/tmp/old.so:{shim}")], "/tmp/cases", case).success();
     }
 
     // A library that needs no other and names no symbol version loads under any libc, however old.

@@ -100,6 +100,18 @@ CASE(the_last_free_descriptor_is_enough)
 		connection = take(fd);
 		CHECK(echoes(connection) && close(connection) == 0);
 	}
+
+	// The first doorbell went unclaimed, which takes the listener off the lane only for a moment.
+	set_descriptor_limit(64);
+	bool is_back = !lane;
+	for (int attempt = 0; attempt < 8 && !is_back; attempt++) {
+		usleep(700 * 1000);
+		invite_to(fd);
+		int connection = take(fd);
+		is_back = is_host_socket(connection);
+		close(connection);
+	}
+	CHECK(is_back);
 }
 
 CASE(the_program_gets_the_lowest_descriptors)
@@ -234,4 +246,25 @@ CASE(a_process_that_drops_root_stays_on_the_lane)
 	int fd = listener(SOCK_NONBLOCK);
 	accepts_directly(watch(fd, EPOLLIN), fd);
 	dials_on_lane();
+}
+
+static void *wait_for_lock(void *file)
+{
+	fcntl(*(int *)file, F_OFD_SETLKW, &(struct flock){ .l_type = F_WRLCK });
+	return NULL;
+}
+
+CASE(a_wait_for_a_lock_is_cancelled)
+{
+	int holder = open("/tmp/lock", O_RDWR | O_CREAT, 0600), waiter = open("/tmp/lock", O_RDWR);
+	CHECK(fcntl(holder, F_OFD_SETLK, &(struct flock){ .l_type = F_WRLCK }) == 0);
+	pthread_t thread;
+	void *result;
+	CHECK(pthread_create(&thread, NULL, wait_for_lock, &waiter) == 0);
+#ifdef __GLIBC__
+	CHECK(pthread_cancel(thread) == 0 && pthread_join(thread, &result) == 0 && result == PTHREAD_CANCELED);
+#else
+	// musl makes only F_SETLKW a cancellation point.
+	CHECK(close(holder) == 0 && pthread_join(thread, &result) == 0);
+#endif
 }

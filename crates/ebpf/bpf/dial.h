@@ -1,0 +1,113 @@
+// The client's side: a host socket connects only under a grant, and only to where the grant says.
+#pragma once
+
+#include <linux/errno.h>
+#include <linux/in.h>
+#include <linux/in6.h>
+
+#include "maps.h"
+
+#define AF_INET 2
+#define AF_INET6 10
+
+// As hostlane_wire::connect reads it. It lies above every errno, and below the kernel's internal codes.
+#define REFUSAL_NO_GRANT 300
+
+static __always_inline bool within_quota(__u64 sandbox)
+{
+	struct pod *pod = bpf_map_lookup_elem(&pods, &sandbox);
+	struct usage *usage = bpf_map_lookup_elem(&usages, &sandbox);
+	return pod && usage && (__s64)(usage->dialed + usage->accepted - usage->closed) < pod->max_connections;
+}
+
+// Picks the route for a connect and records it in the tag, or sets the refusal and returns NULL.
+static __always_inline struct route *pick_route(struct tag *tag, struct address destination, __u16 port)
+{
+	struct grant_key key = { .sandbox = tag->sandbox, .destination = destination, .port = port };
+	struct grant *grant = bpf_map_lookup_elem(&grants, &key);
+	if (!grant || (tag->role != ROLE_SPARE && tag->role != ROLE_CLIENT))
+		goto no_grant;
+	if (!within_quota(tag->sandbox)) {
+		refuse(EDQUOT);
+		return NULL;
+	}
+
+	__u64 now = bpf_ktime_get_coarse_ns();
+	if (grant->last_used != now)
+		grant->last_used = now;
+
+	struct route_key pick = { grant->id, bpf_get_prandom_u32() % grant->routes };
+	struct route *route = bpf_map_lookup_elem(&routes, &pick);
+	if (!route)
+		goto no_grant;
+	__u64 *deadline = bpf_map_lookup_elem(&leases, &route->lease);
+	if (!deadline || *deadline < now)
+		goto no_grant;
+
+	tag->role = ROLE_CLIENT;
+	tag->ticket = route->ticket;
+	tag->local = grant->source;
+	tag->peer = destination;
+	tag->peer_port = port;
+	tag->peer_pod = route->pod;
+	tag->peer_pod_port = route->pod_port;
+	return route;
+
+no_grant:
+	refuse(REFUSAL_NO_GRANT);
+	return NULL;
+}
+
+// Untagged sockets in the keeper's cgroup are its own doorbells, which no pod ever holds.
+
+SEC("cgroup/connect4")
+int dial4(struct bpf_sock_addr *ctx)
+{
+	struct tag *tag = tag_of(ctx->sk);
+	if (!tag)
+		return ALLOW;
+	struct route *route = pick_route(tag, mapped(ctx->user_ip4), bpf_ntohs(ctx->user_port));
+	if (!route)
+		return 0;
+	if (!is_mapped(&route->node))
+		return refuse(ENETUNREACH);
+
+	// The ticket holds only from this address. Binding fails harmlessly on a socket that dials again.
+	struct sockaddr_in source = { .sin_family = AF_INET, .sin_addr.s_addr = route->own_node.word[3] };
+	bpf_bind(ctx, (struct sockaddr *)&source, sizeof(source));
+	ctx->user_ip4 = route->node.word[3];
+	ctx->user_port = bpf_htons(route->lane_port);
+	return ALLOW;
+}
+
+SEC("cgroup/connect6")
+int dial6(struct bpf_sock_addr *ctx)
+{
+	struct tag *tag = tag_of(ctx->sk);
+	if (!tag)
+		return ALLOW;
+	struct route *route = pick_route(tag, READ_ADDRESS(ctx->user_ip6), bpf_ntohs(ctx->user_port));
+	if (!route)
+		return 0;
+
+	struct sockaddr_in6 source = { .sin6_family = AF_INET6 };
+	__builtin_memcpy(&source.sin6_addr, &route->own_node, sizeof(route->own_node));
+	bpf_bind(ctx, (struct sockaddr *)&source, sizeof(source));
+	WRITE_ADDRESS(ctx->user_ip6, route->node);
+	ctx->user_port = bpf_htons(route->lane_port);
+	return ALLOW;
+}
+
+// EINVAL is what a bound socket answers.
+
+SEC("cgroup/bind4")
+int forbid_bind4(struct bpf_sock_addr *ctx)
+{
+	return tag_of(ctx->sk) ? refuse(EINVAL) : ALLOW;
+}
+
+SEC("cgroup/bind6")
+int forbid_bind6(struct bpf_sock_addr *ctx)
+{
+	return tag_of(ctx->sk) ? refuse(EINVAL) : ALLOW;
+}

@@ -1,0 +1,217 @@
+// The guard's maps. They are pinned, so their layout is a stored format: src/guard/records.rs mirrors it,
+// and a change needs a new version directory. Ports are in host byte order.
+#pragma once
+
+#include <linux/bpf.h>
+#include <stdbool.h>
+
+#include <bpf/bpf_endian.h>
+#include <bpf/bpf_helpers.h>
+
+// IPv6 or IPv4-mapped.
+struct address {
+	__u32 word[4];
+};
+
+enum role {
+	ROLE_SPARE = 1,
+	ROLE_CLIENT,
+	ROLE_COMPANION,
+	ROLE_SERVER,
+};
+
+// Options that a pod may set and read back, but that never reach the host socket.
+enum shadow {
+	SHADOW_TOS,
+	SHADOW_TCLASS,
+	SHADOW_PRIORITY,
+	SHADOW_V6ONLY,
+	SHADOW_REUSEADDR,
+	SHADOW_REUSEPORT,
+	SHADOWS,
+};
+
+// On every host socket that a pod may hold. An accepted socket starts with a copy of its companion's.
+struct tag {
+	__u64 sandbox;
+	__u64 door;
+	__u64 ticket;
+	struct address local;
+	// What the program sees, which for a Service is the ClusterIP; and the pod behind that.
+	struct address peer;
+	struct address peer_pod;
+	__u16 local_port;
+	__u16 peer_port;
+	__u16 peer_pod_port;
+	__u16 role;
+	__u32 seat;
+	__u32 reserved;
+	__s32 shadow[SHADOWS];
+};
+
+// A sandbox that may use the lane.
+struct pod {
+	__u32 max_connections;
+	// Subtracted from a node's source port before a pod sees it.
+	__u16 port_shift;
+	__u16 reserved;
+};
+
+struct usage {
+	__u64 dialed;
+	__u64 accepted;
+	__u64 closed;
+	// Spares whose last descriptor is gone, whether or not they were used.
+	__u64 released;
+	// Of closed connections.
+	__u64 bytes_sent;
+	__u64 bytes_received;
+};
+
+struct grant_key {
+	__u64 sandbox;
+	struct address destination;
+	__u16 port;
+	__u16 reserved[3];
+};
+
+// Connections that have closed, and how many of them carried too little to gain from the lane.
+struct endings {
+	__u64 closed;
+	__u64 brief;
+};
+
+struct grant {
+	__u64 id;
+	__u64 last_used;
+	struct endings endings;
+	struct address source;
+	__u32 routes;
+	__u32 reserved;
+};
+
+struct route_key {
+	__u64 grant;
+	__u64 index;
+};
+
+// One backend of a grant.
+struct route {
+	__u64 lease;
+	__u64 ticket;
+	struct address own_node;
+	struct address node;
+	struct address pod;
+	__u16 lane_port;
+	__u16 pod_port;
+	__u32 reserved;
+};
+
+// Admits one client pod, from one node, to one door.
+struct ticket {
+	__u64 door;
+	struct address client_node;
+	struct address client;
+	struct address server;
+};
+
+// A lane port. Each listener behind it has a seat: the lane port << 16 | an index below `seats`.
+struct door {
+	__u64 id;
+	__u64 sandbox;
+	struct address bound;
+	__u16 port;
+	__u16 seats;
+	// Of the listeners' sockets.
+	__u16 ipv6;
+	__u16 ipv6_only;
+};
+
+// The connections of one seat.
+struct arrivals {
+	__u64 arrived;
+	struct endings endings;
+};
+
+struct handshake_key {
+	struct address client_node;
+	__u16 client_port;
+	__u16 lane_port;
+};
+
+// Who sent an admitted SYN. Kept here because the kernel keeps nothing under SYN cookies.
+struct handshake {
+	__u64 ticket;
+	struct address client;
+	struct address server;
+	__u16 shown_port;
+	__u16 reserved[3];
+};
+
+#define MAP(name, map_type, flags, entries, key_type, value_type) \
+	struct {                                                  \
+		__uint(type, BPF_MAP_TYPE_##map_type);            \
+		__uint(map_flags, flags);                         \
+		__uint(max_entries, entries);                     \
+		__type(key, key_type);                            \
+		__type(value, value_type);                        \
+	} name SEC(".maps")
+
+MAP(tags, SK_STORAGE, BPF_F_NO_PREALLOC | BPF_F_CLONE, 0, int, struct tag);
+MAP(pods, HASH, BPF_F_NO_PREALLOC, 4096, __u64, struct pod);
+MAP(usages, HASH, BPF_F_NO_PREALLOC, 4096, __u64, struct usage);
+
+MAP(grants, HASH, BPF_F_NO_PREALLOC, 65536, struct grant_key, struct grant);
+MAP(routes, HASH, BPF_F_NO_PREALLOC, 131072, struct route_key, struct route);
+// Deadlines, in nanoseconds of CLOCK_MONOTONIC.
+MAP(leases, HASH, BPF_F_NO_PREALLOC, 8192, __u64, __u64);
+
+MAP(tickets, HASH, BPF_F_NO_PREALLOC, 131072, __u64, struct ticket);
+MAP(doors, HASH, BPF_F_NO_PREALLOC, 16384, __u32, struct door);
+MAP(handshakes, LRU_HASH, 0, 32768, struct handshake_key, struct handshake);
+// By seat. The kernel takes a socket out of a sockhash when it closes, and holds no descriptor of it.
+MAP(listeners, SOCKHASH, 0, 16384, __u32, __u64);
+MAP(companions, SOCKHASH, 0, 16384, __u32, __u64);
+MAP(arrivals, HASH, BPF_F_NO_PREALLOC, 16384, __u32, struct arrivals);
+
+#define ALLOW 1
+
+static __always_inline int refuse(int error)
+{
+	bpf_set_retval(-error);
+	return 0;
+}
+
+static __always_inline struct tag *tag_of(void *sk)
+{
+	return bpf_sk_storage_get(&tags, sk, 0, 0);
+}
+
+static __always_inline struct address mapped(__u32 ipv4)
+{
+	return (struct address){ { 0, 0, bpf_htonl(0xffff), ipv4 } };
+}
+
+static __always_inline bool is_mapped(const struct address *a)
+{
+	return !a->word[0] && !a->word[1] && a->word[2] == bpf_htonl(0xffff);
+}
+
+static __always_inline bool same_address(const struct address *a, const struct address *b)
+{
+	return !((a->word[0] ^ b->word[0]) | (a->word[1] ^ b->word[1]) | (a->word[2] ^ b->word[2]) |
+		 (a->word[3] ^ b->word[3]));
+}
+
+// The verifier wants each word of a context read or written by its own instruction.
+#define READ_ADDRESS(field)                                                                  \
+	((struct address){ { *(volatile __u32 *)&(field)[0], *(volatile __u32 *)&(field)[1], \
+			     *(volatile __u32 *)&(field)[2], *(volatile __u32 *)&(field)[3] } })
+
+#define WRITE_ADDRESS(field, from)                               \
+	do {                                                     \
+		*(volatile __u32 *)&(field)[0] = (from).word[0]; \
+		*(volatile __u32 *)&(field)[1] = (from).word[1]; \
+		*(volatile __u32 *)&(field)[2] = (from).word[2]; \
+		*(volatile __u32 *)&(field)[3] = (from).word[3]; \
+	} while (0)

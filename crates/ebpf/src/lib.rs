@@ -1,0 +1,5 @@
+//! The guard, the shaper and the failsafe: hostlane's eBPF programs and their maps.
+
+pub mod failsafe;
+pub mod guard;
+pub mod shaper;

@@ -1,0 +1,129 @@
+//! The shaper: eBPF classifiers for tc, and the programs that pace lane connections.
+//!
+//! Its maps are not pinned. tc filters keep a router's programs and maps alive until the next router
+//! replaces each of them with its own.
+
+use std::collections::HashMap;
+use std::fs;
+use std::io;
+use std::ops::RangeInclusive;
+use std::os::fd::{AsFd, OwnedFd};
+
+use hostlane_kernel::host::Site;
+use libbpf_rs::{Iter, Link, MapCore, MapFlags, MapHandle, Object, ObjectBuilder};
+use zerocopy::{Immutable, IntoBytes};
+
+use crate::guard::load::attach;
+use crate::guard::{map_path, program_path};
+
+const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shaper.bpf.o"));
+/// These hang on sockets, so they last as long as the guard.
+const SHARED_MAPS: [&str; 2] = ["tags", "paced"];
+const OWN_MAPS: [&str; 3] = ["limits", "link_limits", "settings"];
+const PACE_NEW: &str = "pace_new";
+
+/// As `bpf/shaper.bpf.c` lays it out. Zero means no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Limit {
+    /// In bytes per second.
+    pub connection_rate: u32,
+    pub egress_class: u32,
+    pub ingress_class: u32,
+    pub dscp: u32,
+}
+
+/// Each gives a packet that it matches the priority that names its HTB class.
+#[derive(Clone, Copy, Debug)]
+pub enum Classifier {
+    FromPod,
+    ToPod,
+    LaneOut,
+    LaneIn,
+}
+
+pub struct Shaper {
+    site: Site,
+    object: Object,
+    pace_all: Link,
+    /// The rates that live connections are known to have.
+    paced: Option<HashMap<u64, u32>>,
+}
+
+impl Shaper {
+    /// Packets beyond a connection's own limit are sorted into `discard_class`.
+    pub fn load(site: Site, lane_ports: &RangeInclusive<u16>, discard_class: u32) -> libbpf_rs::Result<Self> {
+        for directory in [map_path(&site.pins, ""), program_path(&site.pins, "")] {
+            fs::create_dir_all(directory)?;
+        }
+        let mut object = ObjectBuilder::default().open_memory(OBJECT)?;
+        for mut map in object.maps_mut() {
+            let name = map.name().to_string_lossy().into_owned();
+            if SHARED_MAPS.contains(&&*name) {
+                map.set_pin_path(map_path(&site.pins, &name))?;
+            } else if !name.contains('.') {
+                map.set_autocreate(OWN_MAPS.contains(&&*name))?;
+            }
+        }
+        let object = object.load()?;
+        let pace_all = program(&object, "pace_all")?.attach()?;
+        let shaper = Self { site, object, pace_all, paced: None };
+        let settings = [(*lane_ports.start()).into(), (*lane_ports.end()).into(), discard_class];
+        shaper.map("settings")?.update(0u32.as_bytes(), settings.as_bytes(), MapFlags::ANY)?;
+        Ok(shaper)
+    }
+
+    pub fn classifier(&self, classifier: Classifier) -> libbpf_rs::Result<OwnedFd> {
+        let name = match classifier {
+            Classifier::FromPod => "from_pod",
+            Classifier::ToPod => "to_pod",
+            Classifier::LaneOut => "lane_out",
+            Classifier::LaneIn => "lane_in",
+        };
+        Ok(program(&self.object, name)?.as_fd().try_clone_to_owned()?)
+    }
+
+    /// Replaces all limits, by sandbox and by the index of its veth.
+    pub fn set(&self, pods: &HashMap<u64, Limit>, links: &HashMap<u64, Limit>) -> libbpf_rs::Result<()> {
+        for (name, limits) in [("limits", pods), ("link_limits", links)] {
+            let map = self.map(name)?;
+            limits
+                .iter()
+                .try_for_each(|(key, limit)| map.update(key.as_bytes(), limit.as_bytes(), MapFlags::ANY))?;
+            let stale: Vec<_> =
+                map.keys().filter(|key| !limits.keys().any(|kept| kept.as_bytes() == key)).collect();
+            stale.iter().try_for_each(|key| map.delete(key))?;
+        }
+        Ok(())
+    }
+
+    /// Has new and live lane connections keep to the rates that were set.
+    pub fn pace(&mut self, pods: &HashMap<u64, Limit>) -> libbpf_rs::Result<()> {
+        let rates = pods.iter().map(|(sandbox, limit)| (*sandbox, limit.connection_rate));
+        let rates: HashMap<_, _> = rates.filter(|(_, rate)| *rate != 0).collect();
+        if self.paced.as_ref() != Some(&rates) {
+            let pin = program_path(&self.site.pins, PACE_NEW);
+            if !rates.is_empty() {
+                attach(&program(&self.object, PACE_NEW)?, &self.site.cgroup, &pin)?;
+            } else if pin.exists() {
+                fs::remove_file(pin)?;
+            }
+            // Reading the iterator runs its program on every TCP socket of the node.
+            io::copy(&mut Iter::new(&self.pace_all)?, &mut io::sink())?;
+            self.paced = Some(rates);
+        }
+        Ok(())
+    }
+
+    fn map(&self, name: &str) -> libbpf_rs::Result<MapHandle> {
+        MapHandle::try_from(&self.object.maps().find(|map| map.name() == name).ok_or_else(|| missing(name))?)
+    }
+}
+
+fn program<'a>(object: &'a Object, name: &str) -> io::Result<libbpf_rs::ProgramMut<'a>> {
+    object.progs_mut().find(|program| program.name() == name).ok_or_else(|| missing(name))
+}
+
+fn missing(name: &str) -> io::Error {
+    io::Error::other(format!("the shaper has no {name}"))
+}

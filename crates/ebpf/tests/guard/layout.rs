@@ -1,0 +1,43 @@
+//! The Rust records against the C structures, as the compiler describes those in the guard's BTF.
+
+use std::mem::offset_of;
+
+use hostlane_ebpf::guard::load::OBJECT;
+use hostlane_ebpf::guard::records::*;
+use libbpf_rs::btf::Btf;
+use libbpf_rs::btf::types::{MemberAttr, Struct};
+
+/// The name of each field, and its offset in bytes.
+fn fields_in_c(btf: &Btf<'_>, name: &str) -> Vec<(String, usize)> {
+    let structure = btf.type_by_kind::<Struct<'_>>().find(|it| it.name().is_some_and(|own| own == name));
+    let structure = structure.unwrap_or_else(|| panic!("the guard has no struct {name}"));
+    let fields = structure.iter().map(|field| {
+        let MemberAttr::Normal { offset } = field.attr else { panic!("{name} has a bit field") };
+        (field.name.unwrap().to_string_lossy().into_owned(), offset as usize / 8)
+    });
+    fields.collect()
+}
+
+#[test]
+fn every_field_lies_where_the_guard_has_it() {
+    let btf = Btf::from_raw("guard", OBJECT).unwrap().unwrap();
+    macro_rules! compare {
+        ($($c:ident $rust:ident: $($field:ident)*;)*) => {$(
+            let in_rust = [$((stringify!($field).to_owned(), offset_of!($rust, $field))),*];
+            assert_eq!(fields_in_c(&btf, stringify!($c)), in_rust);
+        )*};
+    }
+    compare! {
+        tag Tag: sandbox door ticket local peer peer_pod local_port peer_port peer_pod_port role seat reserved shadow;
+        pod Pod: max_connections port_shift reserved;
+        usage Usage: dialed accepted closed released bytes_sent bytes_received;
+        endings Endings: closed brief;
+        arrivals Arrivals: arrived endings;
+        grant_key GrantKey: sandbox destination port reserved;
+        grant Grant: id last_used endings source routes reserved;
+        route_key RouteKey: grant index;
+        route Route: lease ticket own_node node pod lane_port pod_port reserved;
+        ticket Ticket: door client_node client server;
+        door Door: id sandbox bound port seats ipv6 ipv6_only;
+    }
+}

@@ -1,0 +1,11 @@
+//! The guard on the running kernel, driven by raw system calls as a pod without the shim would make them.
+//!
+//! A test of a refusal also removes the program that refuses, and shows that the same call then succeeds.
+
+#![allow(unsafe_code)]
+
+mod admission;
+mod connections;
+mod isolation;
+mod layout;
+mod rig;

@@ -1,0 +1,212 @@
+//! One node in a network namespace of its own, with the guard on a cgroup of its own, and two pods.
+
+use std::fs;
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use hostlane_ebpf::guard::records::{Door, Grant, GrantKey, Pod, Route, RouteKey, Seat, Ticket, Usage};
+use hostlane_ebpf::guard::sockets::CompanionSpec;
+use hostlane_ebpf::guard::{self, Guard};
+use hostlane_kernel::host::Site;
+use libbpf_rs::Link;
+use nix::mount::{MsFlags, mount, umount};
+use nix::sched::{CloneFlags, unshare};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{self, sockopt};
+use tempfile::TempDir;
+
+pub const CLIENT: u64 = 10;
+pub const SERVER: u64 = 20;
+pub const DOOR: u64 = 30;
+pub const TICKET: u64 = 40;
+pub const LEASE: u64 = 50;
+pub const GRANT: u64 = 60;
+pub const LANE_PORT: u16 = 61_000;
+pub const PORT_SHIFT: u16 = 31_744;
+pub const NO_GRANT: Errno = Errno::from_raw_os_error(hostlane_wire::connect::NO_GRANT);
+/// How long a test waits for what must not happen.
+pub const BRIEFLY: Duration = Duration::from_millis(300);
+const PATIENTLY: Duration = Duration::from_secs(20);
+
+/// A process is in one cgroup at a time.
+static TURN: Mutex<()> = Mutex::new(());
+
+pub struct Rig {
+    pub guard: Guard,
+    pub site: Site,
+    pub client: IpAddr,
+    pub server: SocketAddr,
+    pub node: IpAddr,
+    /// Stands for the server pod's own listener.
+    pub listener: Option<TcpListener>,
+    pub companion: TcpListener,
+    _cgroups: Cgroups,
+}
+
+struct Cgroups {
+    home: PathBuf,
+    site: Site,
+    bpffs: TempDir,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Rig {
+    pub fn new() -> Self {
+        Self::of("10.244.1.2", "10.244.2.2:80", "127.0.0.1")
+    }
+
+    /// The client pod has a grant and a ticket for the server pod's listener.
+    pub fn of(client: &str, server: &str, node: &str) -> Self {
+        let (client, server, node): (IpAddr, SocketAddr, IpAddr) =
+            (client.parse().unwrap(), server.parse().unwrap(), node.parse().unwrap());
+        let cgroups = Cgroups::new();
+        let site = cgroups.site.clone();
+        let guard = guard::load::load(&site).unwrap();
+        for sandbox in [CLIENT, SERVER] {
+            guard
+                .pods
+                .insert(&sandbox, &Pod { max_connections: 100, port_shift: PORT_SHIFT, ..Pod::default() })
+                .unwrap();
+            guard.usages.insert(&sandbox, &Usage::default()).unwrap();
+        }
+
+        let seat = Seat::new(LANE_PORT, 0);
+        let spec = CompanionSpec { sandbox: SERVER, door: DOOR, seat, bound: server, backlog: 16 };
+        let companion = as_keeper(&site, || guard.companion(&spec)).unwrap().into();
+        guard.doors.insert(&LANE_PORT.into(), &Door { id: DOOR, seats: 1, ..Door::default() }).unwrap();
+        let mut rig =
+            Self { guard, site, client, server, node, listener: None, companion, _cgroups: cgroups };
+        rig.listen();
+
+        rig.set_ticket(|_| ());
+        rig.set_route(|_| ());
+        rig.guard.leases.insert(&LEASE, &u64::MAX).unwrap();
+        let grant = Grant { id: GRANT, source: client.into(), routes: 1, ..Grant::default() };
+        rig.guard.grants.insert(&GrantKey::new(CLIENT, server), &grant).unwrap();
+        rig
+    }
+
+    pub fn listen(&mut self) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        self.guard.listeners.insert(&Seat::new(LANE_PORT, 0), &(listener.as_raw_fd() as u64)).unwrap();
+        self.listener = Some(listener);
+    }
+
+    pub fn set_ticket(&self, change: impl FnOnce(&mut Ticket)) {
+        let [client_node, client, server] = [self.node, self.client, self.server.ip()].map(Into::into);
+        let mut ticket = Ticket { door: DOOR, client_node, client, server };
+        change(&mut ticket);
+        self.guard.tickets.insert(&TICKET, &ticket).unwrap();
+    }
+
+    pub fn set_route(&self, change: impl FnOnce(&mut Route)) {
+        let mut route = Route {
+            lease: LEASE,
+            ticket: TICKET,
+            own_node: self.node.into(),
+            node: self.node.into(),
+            pod: self.server.ip().into(),
+            lane_port: LANE_PORT,
+            pod_port: self.server.port(),
+            reserved: 0,
+        };
+        change(&mut route);
+        self.guard.routes.insert(&RouteKey { grant: GRANT, index: 0 }, &route).unwrap();
+    }
+
+    pub fn spare_of(&self, sandbox: u64) -> OwnedFd {
+        let spare = as_keeper(&self.site, || self.guard.spare(sandbox, self.server.is_ipv6(), 0)).unwrap();
+        sockopt::set_socket_timeout(&spare, sockopt::Timeout::Send, Some(PATIENTLY)).unwrap();
+        spare
+    }
+
+    pub fn spare(&self) -> OwnedFd {
+        self.spare_of(CLIENT)
+    }
+
+    pub fn dial(&self) -> Result<TcpStream, Errno> {
+        let spare = self.spare();
+        net::connect(&spare, &self.server).map(|()| spare.into())
+    }
+
+    pub fn accept_within(&self, patience: Duration) -> Option<(TcpStream, SocketAddr)> {
+        let patience = Timespec::try_from(patience).unwrap();
+        poll(&mut [PollFd::new(&self.companion, PollFlags::IN)], Some(&patience)).unwrap();
+        self.companion.accept().ok()
+    }
+
+    /// The client's end, and the server's.
+    pub fn connection(&self) -> (TcpStream, TcpStream) {
+        let client = self.dial().unwrap();
+        let (server, _) = self.accept_within(PATIENTLY).expect("the connection arrives");
+        (client, server)
+    }
+
+    pub fn remove(&self, program: &str) {
+        let mut link = Link::open(guard::program_path(&self.site.pins, program)).unwrap();
+        link.detach().unwrap();
+        link.unpin().unwrap();
+    }
+
+    /// Whether this kernel runs the LSM programs. `make test-kernel` boots one that must.
+    pub fn has_lsm(&self) -> bool {
+        let enforced = net::listen(self.spare(), 1).is_err();
+        assert!(
+            enforced || std::env::var_os("HOSTLANE_EXPECT_LSM").is_none(),
+            "the LSM programs are not in force"
+        );
+        enforced
+    }
+}
+
+impl Cgroups {
+    /// Moves the calling thread to new namespaces, and the process to a cgroup that stands for the node's.
+    fn new() -> Self {
+        let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS).expect("these tests need root");
+        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).unwrap();
+        assert!(Command::new("ip").args(["link", "set", "lo", "up"]).status().unwrap().success());
+        let bpffs = tempfile::tempdir().unwrap();
+        mount(Some("bpf"), bpffs.path(), Some("bpf"), MsFlags::empty(), None::<&str>).unwrap();
+
+        let home = own_cgroup();
+        let node_cgroup = home.join(format!("hostlane-guard-test-{}", std::process::id()));
+        let site = Site { pins: bpffs.path().into(), cgroup: node_cgroup.join("keeper"), node_cgroup };
+        fs::create_dir_all(&site.cgroup).unwrap();
+        join(&site.node_cgroup);
+        Self { home, site, bpffs, _turn: turn }
+    }
+}
+
+impl Drop for Cgroups {
+    fn drop(&mut self) {
+        join(&self.home);
+        let _ = umount(self.bpffs.path());
+        let _ = [&self.site.cgroup, &self.site.node_cgroup].map(fs::remove_dir);
+    }
+}
+
+fn as_keeper<T>(site: &Site, work: impl FnOnce() -> T) -> T {
+    join(&site.cgroup);
+    let outcome = work();
+    join(&site.node_cgroup);
+    outcome
+}
+
+fn join(cgroup: &Path) {
+    fs::write(cgroup.join("cgroup.procs"), "0").unwrap();
+}
+
+fn own_cgroup() -> PathBuf {
+    let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
+    let unified =
+        mounts.lines().map(|line| line.split(' ').collect::<Vec<_>>()).find(|it| it[2] == "cgroup2");
+    let membership = fs::read_to_string("/proc/self/cgroup").unwrap();
+    let path = membership.lines().find_map(|line| line.strip_prefix("0::/")).unwrap();
+    Path::new(unified.expect("these tests need a cgroup2 mount")[1]).join(path)
+}

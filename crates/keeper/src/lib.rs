@@ -1,0 +1,3 @@
+//! What the router needs in order to talk to the keeper.
+
+pub mod control;

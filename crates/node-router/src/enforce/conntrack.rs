@@ -1,0 +1,163 @@
+//! Ends the overlay's TCP connections that policy now forbids.
+//!
+//! The firewall has already stopped their packets. Destroying the pod's socket tells a blocked reader
+//! so at once, and the reset that it sends tells the other end.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use hostlane_kernel::diag::SocketDiag;
+use hostlane_kernel::netlink::Netlink;
+use hostlane_kernel::netns;
+use hostlane_model::policy::{Attempt, Direction};
+use hostlane_model::report::Path;
+use hostlane_model::sandbox::{Sandbox, SandboxId};
+use netlink_packet_core::NLM_F_DUMP;
+use netlink_packet_netfilter::conntrack::{
+    ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Tuple,
+};
+use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily};
+use netlink_sys::protocols::NETLINK_NETFILTER;
+use tracing::warn;
+
+use super::revoker::Sockets;
+use crate::flows::Flows;
+use crate::netlink::{find, netfilter_request};
+use crate::snapshot::Snapshot;
+
+/// conntrack's TCP states from SYN_RECV to CLOSE_WAIT, and CLOSE: the firewall may have reset one end already.
+const LIVE: [u8; 5] = [2, 3, 4, 5, 8];
+
+/// The source and destination of one direction's packets.
+#[derive(Clone, Copy)]
+struct Ends {
+    local: SocketAddr,
+    remote: SocketAddr,
+}
+
+/// A connection as the client's and the server's sockets see it, which differs under NAT.
+struct Flow {
+    client: Ends,
+    server: Ends,
+}
+
+struct Forbidden {
+    sandbox: Arc<Sandbox>,
+    sockets: Vec<(Ends, Attempt)>,
+}
+
+pub struct OverlaySockets(pub Flows);
+
+impl Sockets for OverlaySockets {
+    type Cause = ();
+    const NAME: &str = "overlay revoker";
+    const SECOND_SWEEP: Option<Duration> = None;
+    /// Under constant change, sweeps take at most a quarter of a core.
+    const PAUSE: u32 = 3;
+
+    fn sweep(&self, snapshot: &Snapshot, _: &[()]) -> io::Result<()> {
+        sweep(snapshot, &self.0)
+    }
+}
+
+fn sweep(snapshot: &Snapshot, log: &Flows) -> io::Result<()> {
+    let mut flows = Vec::new();
+    let all = netfilter_request(NetfilterProtoFamily::Unspec, ConntrackMessage::Get(Vec::new()), NLM_F_DUMP);
+    Netlink::open(NETLINK_NETFILTER)?.call(&all, |message: NetfilterMessage| {
+        if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = message.inner {
+            flows.extend(Flow::live_tcp(&attributes));
+        }
+    })?;
+    let mut outcome = Ok(());
+    for Forbidden { sandbox, sockets } in forbidden(snapshot, &flows, &node_addresses()?).into_values() {
+        let destroy = || -> io::Result<_> {
+            let mut diag = SocketDiag::open()?;
+            let mut cut = BTreeMap::new();
+            for (ends, attempt) in &sockets {
+                if diag.destroy_tuple(ends.local, ends.remote)? {
+                    cut.entry((attempt.direction, attempt.peer, attempt.port)).or_insert((*attempt, 0)).1 +=
+                        1;
+                }
+            }
+            Ok(cut)
+        };
+        match netns::run_in(&sandbox.netns, destroy).flatten() {
+            Ok(cut) => cut
+                .into_values()
+                .for_each(|(attempt, count)| log.revoked(Path::Overlay, sandbox.clone(), attempt, count)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            // No retry gives the kernel CONFIG_INET_DIAG_DESTROY. The firewall has stopped the packets.
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+                warn!(%error, "cannot destroy sockets")
+            }
+            Err(error) => outcome = Err(error),
+        }
+    }
+    outcome
+}
+
+fn forbidden(snapshot: &Snapshot, flows: &[Flow], node: &HashSet<IpAddr>) -> HashMap<SandboxId, Forbidden> {
+    let addressed = snapshot
+        .sandboxes
+        .values()
+        .flat_map(|sandbox| sandbox.addresses.iter().map(move |own| (own.0, sandbox)));
+    let sandboxes: HashMap<_, _> = addressed.collect();
+    let mut forbidden = HashMap::new();
+    for &Flow { client, server } in flows {
+        // A pod's own node and the pod itself always reach it.
+        let from = client.local.ip();
+        if from.is_loopback() || node.contains(&from) || from == server.local.ip() {
+            continue;
+        }
+        for (direction, own, other) in
+            [(Direction::Egress, client, server), (Direction::Ingress, server, client)]
+        {
+            let Some(&sandbox) = sandboxes.get(&own.local.ip()) else { continue };
+            let attempt = Attempt::tcp(direction, other.local.ip(), server.local.port());
+            if !snapshot.judge(sandbox, attempt).allows() {
+                let none = || Forbidden { sandbox: sandbox.clone(), sockets: Vec::new() };
+                forbidden.entry(sandbox.id()).or_insert_with(none).sockets.push((own, attempt));
+            }
+        }
+    }
+    forbidden
+}
+
+fn node_addresses() -> io::Result<HashSet<IpAddr>> {
+    let addresses = nix::ifaddrs::getifaddrs()?.filter_map(|interface| {
+        let address = interface.address?;
+        let v4 = address.as_sockaddr_in().map(|address| IpAddr::V4(address.ip()));
+        v4.or_else(|| address.as_sockaddr_in6().map(|address| IpAddr::V6(address.ip())))
+    });
+    Ok(addresses.collect())
+}
+
+impl Flow {
+    fn live_tcp(attributes: &[ConntrackAttribute]) -> Option<Self> {
+        let tcp = find!(find!(attributes, ConntrackAttribute::CtaProtoInfo)?, ProtoInfo::TCP)?;
+        find!(tcp, ProtoInfoTCP::State).filter(|state| LIVE.contains(state))?;
+        Some(Self {
+            client: Ends::of(find!(attributes, ConntrackAttribute::CtaTupleOrig)?)?,
+            server: Ends::of(find!(attributes, ConntrackAttribute::CtaTupleReply)?)?,
+        })
+    }
+}
+
+impl Ends {
+    fn of(tuple: &[Tuple]) -> Option<Self> {
+        let (ip, ports) = (find!(tuple, Tuple::Ip)?, find!(tuple, Tuple::Proto)?);
+        Some(Self {
+            local: SocketAddr::new(
+                *find!(ip, IPTuple::SourceAddress)?,
+                *find!(ports, ProtoTuple::SourcePort)?,
+            ),
+            remote: SocketAddr::new(
+                *find!(ip, IPTuple::DestinationAddress)?,
+                *find!(ports, ProtoTuple::DestinationPort)?,
+            ),
+        })
+    }
+}

@@ -1,0 +1,204 @@
+//! The record of what NetworkPolicy denied and revoked on either path, and of how dials ended.
+
+use std::collections::HashMap;
+use std::mem;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use hostlane_model::policy::{self, Attempt, Direction, Protocol};
+use hostlane_model::reason::Reason;
+use hostlane_model::report::Path;
+use hostlane_model::sandbox::{Sandbox, SandboxId};
+use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tracing::{info, warn};
+
+use crate::controller_client::Controller;
+use crate::snapshot::{Snapshot, Snapshots};
+
+const WINDOW: Duration = Duration::from_secs(1);
+/// Lines per window, for denials and for revocations each, so that neither hides the other.
+const POD_LINES: u32 = 5;
+const NODE_LINES: u32 = 100;
+const POLICIES_SHOWN: usize = 8;
+
+/// No call on it blocks.
+#[derive(Clone)]
+pub struct Flows {
+    entries: mpsc::Sender<Entry>,
+    denials: Arc<Tally>,
+    revocations: Arc<Tally>,
+    /// By `path` and `reason`. One answer serves many connections.
+    dials: Family<[(&'static str, &'static str); 2], Counter>,
+    dial_seconds: Histogram,
+}
+
+#[derive(Default)]
+struct Tally {
+    total: Family<[(&'static str, &'static str); 2], Counter>,
+    budget: Mutex<Budget>,
+}
+
+pub struct Entry {
+    path: Path,
+    sandbox: Arc<Sandbox>,
+    attempt: Attempt,
+    peer_name: Option<String>,
+    /// How many connections were cut; none for a denial.
+    revoked: Option<usize>,
+    /// Entries of this kind that the rate limit has left out since the previous one.
+    suppressed: u64,
+}
+
+impl Flows {
+    /// The queue is for [`write`].
+    pub fn new() -> (Self, mpsc::Receiver<Entry>) {
+        let (entries, queue) = mpsc::channel(4 * NODE_LINES as usize);
+        let (denials, revocations, dials) = Default::default();
+        let dial_seconds = Histogram::new(exponential_buckets(0.000_05, 2.0, 14));
+        (Self { entries, denials, revocations, dials, dial_seconds }, queue)
+    }
+
+    pub fn register(&self, registry: &mut Registry) {
+        let (denials, revocations) = (self.denials.total.clone(), self.revocations.total.clone());
+        registry.register("policy_denials", "Connection attempts that NetworkPolicy denied", denials);
+        registry.register("policy_revocations", "Live connections that a policy change cut", revocations);
+        registry.register("dials", "Decisions on a pod's path to a destination", self.dials.clone());
+        registry.register("dial_seconds", "How long a decision took", self.dial_seconds.clone());
+    }
+
+    pub fn dialed(&self, refusal: Option<Reason>, took: Duration) {
+        let labels = [("path", Path::unless(refusal).label()), ("reason", refusal.map_or("", Reason::label))];
+        self.dials.get_or_create(&labels).inc();
+        self.dial_seconds.observe(took.as_secs_f64());
+    }
+
+    pub fn denied(&self, path: Path, sandbox: Arc<Sandbox>, attempt: Attempt, peer_name: Option<String>) {
+        self.submit(&self.denials, Entry { path, sandbox, attempt, peer_name, revoked: None, suppressed: 0 });
+    }
+
+    pub fn revoked(&self, path: Path, sandbox: Arc<Sandbox>, attempt: Attempt, connections: usize) {
+        let revoked = Some(connections);
+        self.submit(
+            &self.revocations,
+            Entry { path, sandbox, attempt, peer_name: None, revoked, suppressed: 0 },
+        );
+    }
+
+    fn submit(&self, tally: &Tally, entry: Entry) {
+        let labels = [("path", entry.path.label()), ("direction", entry.attempt.direction.label())];
+        tally.total.get_or_create(&labels).inc_by(entry.revoked.unwrap_or(1) as u64);
+        let mut budget = tally.budget.lock();
+        if let Some(suppressed) = budget.spend(entry.sandbox.id(), Instant::now())
+            && self.entries.try_send(Entry { suppressed, ..entry }).is_err()
+        {
+            budget.suppressed = suppressed + 1;
+        }
+    }
+}
+
+pub async fn write(queue: mpsc::Receiver<Entry>, snapshots: Snapshots, controller: Controller) {
+    let record = |entry: Entry| entry.record(snapshots.borrow().clone(), &controller);
+    ReceiverStream::new(queue).for_each_concurrent(16, record).await;
+}
+
+impl Entry {
+    async fn record(self, snapshot: Arc<Snapshot>, controller: &Controller) {
+        let Attempt { direction, peer: peer_address, protocol, port } = self.attempt;
+        let isolated_by = self.isolation(&snapshot);
+        let local_peer = snapshot.sandbox_at(peer_address).and_then(|peer| peer.pod.clone());
+        let peer = match self.peer_name.or(local_peer.map(|pod| pod.to_string())) {
+            Some(name) => Some(name),
+            None => controller.name_of(peer_address).await,
+        };
+        let pod = self.sandbox.pod.as_ref().map(ToString::to_string);
+        let (path, side) = (self.path.label(), direction.label());
+        let (protocol, suppressed) = (protocol.map_or("other", Protocol::label), self.suppressed);
+
+        let Some(connections) = self.revoked else {
+            info!(
+                path, direction = side, pod, peer, %peer_address, protocol, port, isolated_by, suppressed,
+                "connection denied"
+            );
+            return;
+        };
+        warn!(
+            path, direction = side, pod, peer, %peer_address, protocol, port, isolated_by, connections, suppressed,
+            "connections revoked"
+        );
+        if let Some(pod) = &self.sandbox.pod {
+            let way = if direction == Direction::Ingress { "from" } else { "to" };
+            // The Event is for the pod's namespace, which is not to learn the names in another.
+            let is_neighbour = |peer: &String| peer.split('/').next() == Some(&pod.namespace);
+            let peer = peer.filter(is_neighbour).unwrap_or_else(|| peer_address.to_string());
+            let message = format!(
+                "Cut {connections} {path} connection(s) {way} {peer} on port {port}: {side} is isolated by {isolated_by}"
+            );
+            controller.event(pod, true, "ConnectionsRevoked", message);
+        }
+    }
+
+    fn isolation(&self, snapshot: &Snapshot) -> String {
+        let Some(pod) = snapshot.pod_of(&self.sandbox) else { return "the pod's deletion".into() };
+        let names: Vec<_> =
+            policy::isolating(&snapshot.view, pod, self.attempt.direction).map(|(name, _)| name).collect();
+        match names.len() {
+            0 => "a policy that has since been removed".into(),
+            1..=POLICIES_SHOWN => names.join(", "),
+            count => format!("{} and {} more", names[..POLICIES_SHOWN].join(", "), count - POLICIES_SHOWN),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Budget {
+    opened: Option<Instant>,
+    by_pod: HashMap<SandboxId, u32>,
+    by_node: u32,
+    suppressed: u64,
+}
+
+impl Budget {
+    /// Grants a line, and says how many were refused since the last grant.
+    fn spend(&mut self, sandbox: SandboxId, now: Instant) -> Option<u64> {
+        if self.opened.is_none_or(|opened| now - opened >= WINDOW) {
+            *self = Self { opened: Some(now), suppressed: self.suppressed, ..Self::default() };
+        }
+        let by_pod = self.by_pod.entry(sandbox).or_default();
+        if *by_pod == POD_LINES || self.by_node == NODE_LINES {
+            self.suppressed += 1;
+            return None;
+        }
+        *by_pod += 1;
+        self.by_node += 1;
+        Some(mem::take(&mut self.suppressed))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_noisy_pod_does_not_silence_its_neighbour() {
+        let (mut budget, now) = (Budget::default(), Instant::now());
+        assert_eq!((0..1000).filter_map(|_| budget.spend(SandboxId(1), now)).count(), POD_LINES as usize);
+        assert_eq!(budget.spend(SandboxId(2), now), Some(1000 - u64::from(POD_LINES)));
+        assert_eq!(budget.spend(SandboxId(1), now + WINDOW), Some(0));
+    }
+
+    #[test]
+    fn many_pods_share_the_limit_of_the_node() {
+        let (mut budget, now) = (Budget::default(), Instant::now());
+        assert_eq!(
+            (0..1000).filter_map(|pod| budget.spend(SandboxId(pod), now)).count(),
+            NODE_LINES as usize
+        );
+    }
+}

@@ -1,0 +1,50 @@
+//! The snapshots and statuses that the router's tasks publish, which is all that inspection reads.
+
+use std::sync::Arc;
+
+use hostlane_model::report::Filter;
+use hostlane_model::sandbox::{PodRef, Sandbox};
+use tokio::sync::watch;
+
+use crate::lane::report::Report;
+use crate::lane::{self, Inputs, Lane};
+use crate::network;
+use crate::shaping::Meter;
+use crate::snapshot::Snapshot;
+
+pub struct Router {
+    pub inputs: Inputs,
+    pub network: network::Status,
+    pub lane: lane::Status,
+    /// Whether new containers are being offered to the lane.
+    pub has_nri: watch::Receiver<bool>,
+    pub meter: Meter,
+    /// The pods that have no network.
+    pub lost: watch::Receiver<Vec<String>>,
+}
+
+impl Router {
+    pub(super) fn snapshot(&self) -> Arc<Snapshot> {
+        self.inputs.snapshots.borrow().clone()
+    }
+
+    pub(super) fn lane(&self) -> Option<Lane> {
+        self.lane.borrow().as_ref().ok().map(|running| running.lane.clone())
+    }
+
+    pub(super) fn lane_report(&self) -> Report {
+        let failure = || Report { fault: self.lane.borrow().as_ref().err().cloned(), ..Report::default() };
+        self.lane().map_or_else(failure, |lane| lane.report())
+    }
+}
+
+pub fn selected<'a>(
+    snapshot: &'a Snapshot,
+    filter: &Filter,
+) -> impl Iterator<Item = (&'a Arc<Sandbox>, &'a PodRef)> {
+    let pods = snapshot.sandboxes.values().filter_map(|sandbox| Some((sandbox, sandbox.pod.as_ref()?)));
+    pods.filter(|(_, pod)| {
+        filter.namespace.as_ref().is_none_or(|namespace| *namespace == pod.namespace)
+            && filter.name.as_ref().is_none_or(|name| *name == pod.name)
+    })
+}

@@ -1,0 +1,233 @@
+//! This node's lane ports, and the companions that listen on them.
+//!
+//! Every listener at a port's bind address has a slot there, with a companion of its own. A listener that
+//! restarts takes a slot at the same port, so the grants that name it stay good.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv6Addr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use hostlane_ebpf::guard::Guard;
+use hostlane_ebpf::guard::records::{self, MAX_SEATS, PROBE_SANDBOX, Seat};
+use hostlane_ebpf::guard::sockets::CompanionSpec;
+use hostlane_keeper::control::Command;
+use hostlane_model::sandbox::SandboxId;
+
+use crate::lane::keeper_client::{Keeper, Reply};
+use crate::lane::random::random_id;
+use crate::lane::rules::{BindAddress, LanePort};
+
+const MAX_PORTS_PER_POD: usize = 32;
+const MAX_COMPANIONS_PER_POD: usize = 512;
+/// For a companion made again when neither keeper nor router kept the first.
+const DEFAULT_BACKLOG: u32 = 4096;
+
+/// What the kernel says of a pod's listening socket.
+#[derive(Clone, Copy)]
+pub struct Listener {
+    pub bind: BindAddress,
+    pub cookie: u64,
+    pub backlog: u32,
+    /// Whoever shows the listener keeps this open meanwhile.
+    pub descriptor: u64,
+}
+
+/// A slot whose companion the keeper has been asked for.
+#[derive(Clone, Copy)]
+pub struct Reserved {
+    port: LanePort,
+    pub slot: Seat,
+    cookie: u64,
+    keeper: u64,
+}
+
+struct Taken {
+    cookie: u64,
+    /// Also held here, so that it outlives the keeper.
+    companion: Option<Arc<OwnedFd>>,
+}
+
+pub struct Ports {
+    guard: Arc<Guard>,
+    keeper: Keeper,
+    /// An answer that an earlier keeper gave is of no use.
+    pub keepers_lost: u64,
+    numbers: RangeInclusive<u16>,
+    /// Ports are handed out in turn, so that one comes round again as late as it can.
+    last_number: u16,
+    is_free: fn(u16) -> bool,
+    ports: BTreeMap<(SandboxId, u16), LanePort>,
+    slots: BTreeMap<Seat, Taken>,
+}
+
+impl Ports {
+    /// Takes over those in the guard's map. Their companions come with [`Self::hand_over`].
+    pub fn new(
+        guard: Arc<Guard>,
+        keeper: Keeper,
+        numbers: RangeInclusive<u16>,
+        is_free: fn(u16) -> bool,
+    ) -> Self {
+        let (mut ports, mut slots) = (BTreeMap::new(), BTreeMap::new());
+        for (number, record) in guard.doors.entries() {
+            let (id, number, sandbox) = (record.id, number as u16, SandboxId(record.sandbox));
+            let ip = if record.ipv6 == 0 { record.bound.ip() } else { Ipv6Addr::from(record.bound.0).into() };
+            let bind =
+                BindAddress { address: SocketAddr::new(ip, record.port), ipv6_only: record.ipv6_only != 0 };
+            let port = LanePort { id, number, sandbox, bind, is_open: true, cooldown_until: Duration::ZERO };
+            ports.insert((sandbox, number), port);
+            for slot in (0..record.seats).map(|index| Seat::new(number, index)) {
+                slots
+                    .insert(slot, Taken { cookie: guard.listeners.get(&slot).unwrap_or(0), companion: None });
+            }
+        }
+        let last_number = numbers.start() + (random_id() % numbers.len() as u64) as u16;
+        let mut ports = Self { guard, keeper, keepers_lost: 0, numbers, last_number, is_free, ports, slots };
+        ports.close(|port, is_listening| port.sandbox.0 == PROBE_SANDBOX || !is_listening);
+        ports
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &LanePort> {
+        self.ports.values()
+    }
+
+    pub fn of(&self, sandbox: SandboxId) -> impl Iterator<Item = &LanePort> {
+        self.ports.range((sandbox, 0)..=(sandbox, u16::MAX)).map(|(_, port)| port)
+    }
+
+    pub fn at(&mut self, slot: Seat) -> Option<&mut LanePort> {
+        self.ports.values_mut().find(|port| port.number == slot.lane_port())
+    }
+
+    pub fn free_number(&mut self) -> Result<u16> {
+        let later = self.numbers.clone().filter(|number| *number > self.last_number);
+        let mut numbers = later.chain(*self.numbers.start()..=self.last_number);
+        let free = numbers.find(|it| self.guard.doors.get(&(*it).into()).is_none() && (self.is_free)(*it));
+        self.last_number = free.context("every lane port is in use")?;
+        Ok(self.last_number)
+    }
+
+    /// Finds or takes the listener's slot, and asks the keeper for its companion.
+    pub fn reserve(&mut self, sandbox: SandboxId, listener: Listener) -> Result<(Reserved, Reply)> {
+        let (ports, companions) =
+            (self.of(sandbox).count(), self.of(sandbox).flat_map(|it| self.slots_of(it)).count());
+        let existing = self.of(sandbox).find(|port| port.bind == listener.bind).copied();
+        let port = match existing {
+            Some(port) => port,
+            None => {
+                ensure!(ports < MAX_PORTS_PER_POD, "the pod has {ports} lane ports already");
+                let (id, number, bind) = (random_id(), self.free_number()?, listener.bind);
+                LanePort { id, number, sandbox, bind, is_open: false, cooldown_until: Duration::ZERO }
+            }
+        };
+        self.vacate(&port, |_, is_listening| !is_listening);
+        let own =
+            self.slots_of(&port).find(|(_, taken)| taken.cookie == listener.cookie).map(|(slot, _)| *slot);
+        let mut free = (0..MAX_SEATS)
+            .map(|index| Seat::new(port.number, index))
+            .filter(|it| !self.slots.contains_key(it));
+        let slot = own.or_else(|| free.next()).context("the lane port has no free slot")?;
+        if own.is_none() {
+            ensure!(companions < MAX_COMPANIONS_PER_POD, "the pod has {companions} companions already");
+            self.slots.insert(slot, Taken { cookie: listener.cookie, companion: None });
+            self.ports.insert((sandbox, port.number), port);
+            // The port's record first: it is how the next router would find the slot.
+            self.publish(&port)?;
+            self.guard.listeners.insert(&slot, &listener.descriptor)?;
+        }
+        Ok(self.ask(port, slot, listener.backlog))
+    }
+
+    /// Gives the keeper a pod's companions, with whatever waits in them, or has it make those that are missing.
+    pub fn hand_over(&self, sandbox: SandboxId) -> Vec<(Reserved, Reply)> {
+        let ask_all = |port: &LanePort| {
+            Vec::from_iter(self.slots_of(port).map(|(it, _)| self.ask(*port, *it, DEFAULT_BACKLOG)))
+        };
+        self.of(sandbox).flat_map(ask_all).collect()
+    }
+
+    /// Takes the keeper's answer.
+    pub fn fill(&mut self, reserved: Reserved, companion: Result<OwnedFd>) -> Result<Arc<OwnedFd>> {
+        let Reserved { port, slot, cookie, keeper } = reserved;
+        ensure!(keeper == self.keepers_lost, "the keeper was lost meanwhile");
+        let taken =
+            self.slots.get_mut(&slot).filter(|it| it.cookie == cookie).context("the listener has closed")?;
+        match companion {
+            Ok(companion) => Ok(taken.companion.insert(Arc::new(companion)).clone()),
+            Err(error) => {
+                if taken.companion.is_none() {
+                    self.vacate(&port, |other, _| other == slot);
+                }
+                Err(error)
+            }
+        }
+    }
+
+    /// Has the guard treat the listener as closed.
+    pub fn unlist(&self, sandbox: SandboxId, cookie: u64) {
+        let slots =
+            self.of(sandbox).flat_map(|port| self.slots_of(port)).filter(|(_, it)| it.cookie == cookie);
+        slots.for_each(|(slot, _)| self.guard.listeners.remove(slot));
+    }
+
+    /// Frees each slot that `closes`, which is told whether its listener lives. Returns whether a port closed.
+    pub fn close(&mut self, closes: impl Fn(&LanePort, bool) -> bool) -> bool {
+        let before = self.ports.len();
+        for port in Vec::from_iter(self.all().copied()) {
+            self.vacate(&port, |_, is_listening| closes(&port, is_listening));
+            if self.slots_of(&port).next().is_none() {
+                self.guard.doors.remove(&port.number.into());
+                self.ports.remove(&(port.sandbox, port.number));
+            }
+        }
+        self.ports.len() < before
+    }
+
+    fn slots_of(&self, port: &LanePort) -> impl Iterator<Item = (&Seat, &Taken)> + use<'_> {
+        self.slots.range(Seat::new(port.number, 0)..=Seat::new(port.number, u16::MAX))
+    }
+
+    fn ask(&self, port: LanePort, slot: Seat, backlog: u32) -> (Reserved, Reply) {
+        let Taken { cookie, companion } = &self.slots[&slot];
+        let spec = CompanionSpec {
+            sandbox: port.sandbox.0,
+            door: port.id,
+            seat: slot,
+            bound: port.bind.address,
+            backlog,
+        };
+        let reply = self.keeper.ask(Command::OpenCompanion(spec), companion.clone());
+        (Reserved { port, slot, cookie: *cookie, keeper: self.keepers_lost }, reply)
+    }
+
+    fn vacate(&mut self, port: &LanePort, frees: impl Fn(Seat, bool) -> bool) {
+        let slots = self.slots_of(port).map(|(slot, _)| *slot);
+        for slot in
+            Vec::from_iter(slots.filter(|slot| frees(*slot, self.guard.listeners.get(slot).is_some())))
+        {
+            self.guard.listeners.remove(&slot);
+            self.guard.companions.remove(&slot);
+            self.guard.arrivals.remove(&slot);
+            self.keeper.ask(Command::CloseCompanion { sandbox: port.sandbox.0, seat: slot }, None);
+            self.slots.remove(&slot);
+        }
+    }
+
+    fn publish(&self, port: &LanePort) -> std::io::Result<()> {
+        let BindAddress { address, ipv6_only } = port.bind;
+        let record = records::Door {
+            id: port.id,
+            sandbox: port.sandbox.0,
+            bound: address.ip().into(),
+            port: address.port(),
+            seats: self.slots_of(port).last().map_or(0, |(slot, _)| slot.index() + 1),
+            ipv6: address.is_ipv6().into(),
+            ipv6_only: ipv6_only.into(),
+        };
+        self.guard.doors.insert(&port.number.into(), &record)
+    }
+}

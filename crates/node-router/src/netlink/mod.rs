@@ -1,0 +1,33 @@
+//! What the router asks of the kernel's netfilter and traffic control, and hears from them.
+
+pub mod nftables;
+pub mod rule;
+pub mod tc;
+pub mod watch;
+
+use hostlane_kernel::netlink;
+use netlink_packet_netfilter::{
+    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
+};
+
+/// By name.
+pub type Links = std::collections::HashMap<String, rtnetlink::packet_route::link::LinkMessage>;
+
+/// The value of the first netlink attribute of one variant.
+macro_rules! find {
+    ($attributes:expr, $variant:path) => {
+        $attributes.iter().find_map(|attribute| match attribute {
+            $variant(value) => Some(value),
+            _ => None,
+        })
+    };
+}
+pub(crate) use find;
+
+pub fn netfilter_request(
+    family: NetfilterProtoFamily,
+    body: impl Into<NetfilterMessageInner>,
+    flags: u16,
+) -> Vec<u8> {
+    netlink::request(&NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), body), flags)
+}

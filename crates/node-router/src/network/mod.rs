@@ -1,0 +1,137 @@
+//! The overlay. The rest of the router knows it only by [`start`], [`Status`] and [`uninstall`].
+
+mod conflist;
+mod routes;
+mod topology;
+mod vxlan;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use hostlane_model::wiring::PodNetwork;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
+
+use self::conflist::Conflist;
+use self::topology::Topology;
+use crate::config::Config;
+use crate::enforce::{self, Enforced, INSPECTION, RETRY, firewall};
+use crate::flows::Flows;
+use crate::netlink::watch::Subscription;
+use crate::shaping::{self, Shaping};
+use crate::snapshot::{Snapshot, Snapshots};
+use crate::sysctl;
+use crate::tasks::Tasks;
+
+/// What the firewall and the network together have made of the snapshots.
+#[derive(Clone)]
+pub struct Status(watch::Receiver<Option<Enforced>>);
+
+/// Works in the network namespace of the runtime's threads.
+pub fn start(
+    config: Arc<Config>,
+    snapshots: Snapshots,
+    shaping: Shaping,
+    flows: Flows,
+    tasks: &Tasks,
+) -> Result<Status> {
+    let changes = Subscription::to_routes().context("watching the node's routes")?;
+    // Following the firewall, it makes a pod reachable only once its policy holds.
+    let enforced = enforce::start(config.clone(), snapshots, flows, tasks)?;
+    let network =
+        Network { config, shaping, netlink: connect()?, conflist: Conflist::default(), wired: None };
+    let (status, statuses) = watch::channel(None);
+    tasks.spawn("network", network.run(enforced, changes, status));
+    Ok(Status(statuses))
+}
+
+impl Status {
+    /// Resolves once the kernel holds that revision or a later one, or has refused it.
+    pub async fn applied(&self, revision: u64) -> Result<()> {
+        let mut statuses = self.0.clone();
+        let status =
+            statuses.wait_for(|status| status.as_ref().is_some_and(|it| it.revision >= revision)).await?;
+        status.as_ref().and_then(|it| it.failure.clone()).map_or(Ok(()), |cause| Err(anyhow!(cause)))
+    }
+
+    /// Whether the node can take pods.
+    pub fn is_ready(&self) -> bool {
+        self.0.borrow().as_ref().is_some_and(|status| status.failure.is_none())
+    }
+
+    pub fn failsafe_fault(&self) -> Option<String> {
+        self.0.borrow().as_ref()?.failsafe_fault.clone()
+    }
+}
+
+/// Removes all that it can, and reports the first failure. Forwarding stays on: others may rely on it.
+pub async fn uninstall() -> Result<()> {
+    let netlink = connect()?;
+    let links = vxlan::links(&netlink).await?;
+    // Links first, so that no pod is left connected and unfiltered.
+    let unwired = routes::remove(&netlink, &links).await;
+    unwired.and(shaping::remove(&netlink, &links).await).and(firewall::remove())
+}
+
+fn connect() -> Result<rtnetlink::Handle> {
+    let (connection, handle, _) = rtnetlink::new_connection().context("opening a netlink socket")?;
+    tokio::spawn(connection);
+    Ok(handle)
+}
+
+struct Network {
+    config: Arc<Config>,
+    shaping: Shaping,
+    netlink: rtnetlink::Handle,
+    conflist: Conflist,
+    /// What the kernel is known to hold.
+    wired: Option<(Arc<Snapshot>, Topology)>,
+}
+
+impl Network {
+    async fn run(
+        mut self,
+        mut enforced: watch::Receiver<Enforced>,
+        mut changes: Subscription,
+        statuses: watch::Sender<Option<Enforced>>,
+    ) {
+        let mut due = Instant::now() + INSPECTION;
+        loop {
+            tokio::select! {
+                Ok(()) = enforced.changed() => {}
+                _ = changes.next() => self.wired = None,
+                () = sleep_until(due) => (self.wired, due) = (None, Instant::now() + INSPECTION),
+            }
+            let mut status = enforced.borrow_and_update().clone();
+            if status.snapshot.generation.is_none() {
+                status.failure.get_or_insert_with(|| "the firewall has not been written yet".into());
+            } else if let Err(error) = self.follow(&status.snapshot).await {
+                tracing::warn!(error = format!("{error:#}"), "the overlay is not up to date");
+                status.failure.get_or_insert(format!("{error:#}"));
+                due = due.min(Instant::now() + RETRY);
+            }
+            statuses.send_replace(Some(status));
+        }
+    }
+
+    async fn follow(&mut self, snapshot: &Arc<Snapshot>) -> Result<()> {
+        if self.wired.as_ref().is_none_or(|(wired, _)| snapshot.differs_beyond_services(wired)) {
+            let topology = Topology::of(snapshot)?;
+            if self.wired.take().is_none_or(|(_, wired)| wired != topology) {
+                self.wire(&topology).await?;
+            }
+            self.wired = Some((snapshot.clone(), topology));
+        }
+        Ok(())
+    }
+
+    async fn wire(&mut self, topology: &Topology) -> Result<()> {
+        sysctl::enable_forwarding(&topology.ranges)?;
+        let links = vxlan::links(&self.netlink).await?;
+        let device = vxlan::ensure(&self.netlink, &self.config, topology, &links).await?;
+        self.shaping.reconcile(&self.netlink, &topology.limited, &device.carriers, &links).await;
+        routes::reconcile(&self.netlink, topology, device.index, &links).await?;
+        let network = PodNetwork { ranges: topology.ranges.clone(), mtu: device.mtu };
+        self.conflist.reconcile(&self.config.cni, &network)
+    }
+}

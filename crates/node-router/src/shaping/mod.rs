@@ -1,0 +1,263 @@
+//! Bandwidth limits and DSCP that hold on both paths.
+//!
+//! Each limited pod has an HTB class per direction on one IFB device. Filters on its veth, and on the
+//! links that carry the lane, send its packets through that class, so the two paths share one limit.
+//! None of this exists on a node whose pods have no limits.
+
+mod usage;
+
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use futures::TryStreamExt;
+use hostlane_ebpf::shaper::{Classifier, Limit, Shaper};
+use hostlane_kernel::host::Site;
+use hostlane_model::limits::Limits;
+use hostlane_model::policy::Direction;
+use hostlane_model::sandbox::{LINK_PREFIX, Sandbox, SandboxId};
+use rtnetlink::packet_route::link::{LinkFlags, LinkLayerType};
+use rtnetlink::{Handle, LinkIfb, LinkUnspec};
+use tokio::sync::watch;
+
+pub use self::usage::Meter;
+use crate::netlink::Links;
+use crate::netlink::tc::{HTB, Hook, Tc};
+
+const DEVICE: &str = "hostlane.ifb";
+const LOOPBACK: u32 = 1;
+/// A packet keeps its class as its priority, whose low four bits would pick a band on the uplink.
+const CLASS_STEP: usize = 16;
+const DISCARD_CLASS: u32 = HTB + CLASS_STEP as u32;
+/// A class queues this fraction of a second, and at least three whole offloaded packets.
+const QUEUES_PER_SECOND: u64 = 20;
+const QUEUE_BYTES: RangeInclusive<u64> = 200_000..=64_000_000;
+
+pub type Limited = Vec<(Arc<Sandbox>, Limits)>;
+
+/// While there is a fault, pods that have limits stay off the lane.
+pub type ShapingFaults = watch::Receiver<Option<ShapingFault>>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ShapingFault {
+    pub cause: String,
+    /// Whether bandwidth limits fail on the overlay as well as on the lane.
+    pub on_overlay: bool,
+}
+
+/// The links that lane packets may cross.
+pub struct Carriers {
+    /// Those to the other nodes.
+    pub uplinks: Vec<u32>,
+    /// The others that have an address.
+    pub addressed: Vec<u32>,
+}
+
+pub struct Shaping {
+    lane_ports: RangeInclusive<u16>,
+    shaper: Option<Shaper>,
+    pub meter: Meter,
+    pub fault: watch::Sender<Option<ShapingFault>>,
+}
+
+#[derive(Clone, Debug)]
+struct Class {
+    id: u32,
+    sandbox: Arc<Sandbox>,
+    direction: Direction,
+    bits_per_second: u64,
+}
+
+#[derive(Default)]
+struct Plan {
+    classes: Vec<Class>,
+    pods: HashMap<u64, Limit>,
+    links: HashMap<u64, Limit>,
+    filters: HashMap<(u32, Hook), Classifier>,
+}
+
+impl Shaping {
+    pub fn new(lane_ports: RangeInclusive<u16>) -> Self {
+        Self { lane_ports, shaper: None, meter: Meter::default(), fault: watch::Sender::default() }
+    }
+
+    /// Applies all that it can, and publishes which limits may not hold.
+    pub async fn reconcile(
+        &mut self,
+        netlink: &Handle,
+        limited: &Limited,
+        carriers: &Carriers,
+        links: &Links,
+    ) {
+        let fault = match self.shape(netlink, limited, carriers, links).await {
+            Ok(on_lane) => on_lane.err().map(|error| (error, false)),
+            Err(error) => Some((error, limited.iter().any(|(_, limits)| limits.has_total_bandwidth()))),
+        };
+        let fault = fault.map(|(error, on_overlay)| ShapingFault { cause: format!("{error:#}"), on_overlay });
+        if *self.fault.borrow() != fault {
+            if let Some(ShapingFault { cause, on_overlay }) = &fault {
+                tracing::warn!(
+                    cause,
+                    on_overlay,
+                    "limits cannot be enforced on the lane, so limited pods stay off it"
+                );
+            }
+            self.fault.send_replace(fault);
+        }
+    }
+
+    /// The inner error concerns only the lane.
+    async fn shape(
+        &mut self,
+        netlink: &Handle,
+        limited: &Limited,
+        carriers: &Carriers,
+        links: &Links,
+    ) -> Result<Result<()>> {
+        // The device is made first and removed last, so without it there is nothing to undo.
+        if limited.is_empty() && !links.contains_key(DEVICE) {
+            return Ok(Ok(()));
+        }
+        let device = ensure_device(netlink, links).await.with_context(|| format!("creating {DEVICE}"))?;
+        let is_ethernet = |index: &u32| {
+            links.values().any(|link| {
+                link.header.index == *index && link.header.link_layer_type == LinkLayerType::Ether
+            })
+        };
+        let filtered = carriers.uplinks.iter().chain(&carriers.addressed).copied().filter(is_ethernet);
+        let plan = Plan::of(limited, &self.meter.classes(), filtered.chain([LOOPBACK]).collect(), links)?;
+        let applied = tokio::task::block_in_place(|| self.apply(plan, device, links));
+        if limited.is_empty() {
+            self.shaper = None;
+            return remove_device(netlink, device, links).await.and(applied);
+        }
+        let supported = carriers.uplinks.iter().all(|index| *index == LOOPBACK || is_ethernet(index));
+        Ok(applied?
+            .and(supported.then_some(()).ok_or(anyhow!("the link to the other nodes is not Ethernet"))))
+    }
+
+    /// Nothing refers to a class before it exists, or after it is gone.
+    fn apply(&mut self, plan: Plan, device: u32, links: &Links) -> Result<Result<()>> {
+        let shaper = match &mut self.shaper {
+            Some(shaper) => shaper,
+            none => none.insert(
+                Shaper::load(Site::prepare()?, &self.lane_ports, DISCARD_CLASS)
+                    .context("loading the shaper")?,
+            ),
+        };
+        let tc = Tc::open()?;
+        tc.ensure_htb(device).context("adding the HTB qdisc")?;
+        tc.set_class(device, DISCARD_CLASS, 1 << 20, 0).context("adding an HTB class")?;
+        for class in &plan.classes {
+            let rate = class.bits_per_second.div_ceil(8);
+            let queue = (rate / QUEUES_PER_SECOND).clamp(*QUEUE_BYTES.start(), *QUEUE_BYTES.end());
+            tc.set_class(device, class.id, rate, queue as u32).context("setting an HTB class")?;
+        }
+        let mut on_overlay = shaper.set(&plan.pods, &plan.links).context("instructing the shaper");
+        let mut on_lane = shaper.pace(&plan.pods).context("pacing lane connections");
+        for (name, link) in links.iter().map(|(name, link)| (name, link.header.index)) {
+            for hook in [Hook::Ingress, Hook::Egress] {
+                let changed = match plan.filters.get(&(link, hook)) {
+                    Some(classifier) => tc.attach(link, hook, &shaper.classifier(*classifier)?, device),
+                    None => tc.detach(link, hook),
+                };
+                // A pod may be deleted at any moment.
+                if let Err(error) = changed
+                    && error.raw_os_error() != Some(libc::ENODEV)
+                {
+                    let outcome = if name.starts_with(LINK_PREFIX) { &mut on_overlay } else { &mut on_lane };
+                    *outcome = Err(error).with_context(|| format!("changing the {hook:?} filter of {name}"));
+                }
+            }
+        }
+        for id in tc.classes(device)?.into_keys() {
+            if id != DISCARD_CLASS
+                && !plan.classes.iter().any(|class| class.id == id)
+                && let Err(error) = tc.remove_class(device, id)
+            {
+                tracing::warn!(%error, "could not remove an HTB class that no pod uses");
+            }
+        }
+        self.meter.follow(device, plan.classes);
+        on_overlay.map(|()| on_lane)
+    }
+}
+
+pub async fn remove(netlink: &Handle, links: &Links) -> Result<()> {
+    let Some(device) = links.get(DEVICE) else { return Ok(()) };
+    remove_device(netlink, device.header.index, links).await
+}
+
+/// A filter that outlived the device would drop whatever it matched.
+async fn remove_device(netlink: &Handle, device: u32, links: &Links) -> Result<()> {
+    let tc = Tc::open()?;
+    for link in links.values() {
+        [Hook::Ingress, Hook::Egress].into_iter().try_for_each(|hook| tc.detach(link.header.index, hook))?;
+    }
+    netlink.link().del(device).execute().await.with_context(|| format!("removing {DEVICE}"))
+}
+
+async fn ensure_device(netlink: &Handle, links: &Links) -> Result<u32> {
+    match links.get(DEVICE) {
+        Some(link) if link.header.flags.contains(LinkFlags::Up) => return Ok(link.header.index),
+        Some(_) => netlink.link().set(LinkUnspec::new_with_name(DEVICE).up().build()).execute().await?,
+        None => netlink.link().add(LinkIfb::new(DEVICE).txqueuelen(1000).up().build()).execute().await?,
+    }
+    Ok(netlink
+        .link()
+        .get()
+        .match_name(DEVICE)
+        .execute()
+        .try_next()
+        .await?
+        .context("it disappeared")?
+        .header
+        .index)
+}
+
+impl Plan {
+    fn of(limited: &Limited, earlier: &[Class], carriers: Vec<u32>, links: &Links) -> Result<Self> {
+        let mut plan = Self::default();
+        let earlier: HashMap<(SandboxId, Direction), u32> =
+            earlier.iter().map(|class| ((class.sandbox.id(), class.direction), class.id)).collect();
+        let all = (DISCARD_CLASS..=HTB | 0xffff).step_by(CLASS_STEP).skip(1);
+        let mut free = all.filter(|id| !earlier.values().any(|taken| taken == id));
+
+        for (sandbox, limits) in limited {
+            let Some(veth) = links.get(&sandbox.id().link()).map(|link| link.header.index) else { continue };
+            let mut class = |direction, bandwidth: Option<u64>| -> Result<u32> {
+                let Some(bits_per_second) = bandwidth else { return Ok(0) };
+                let id = earlier.get(&(sandbox.id(), direction)).copied().or_else(|| free.next());
+                let id = id.context("the node has more limited pods than HTB classes")?;
+                plan.classes.push(Class { id, sandbox: sandbox.clone(), direction, bits_per_second });
+                Ok(id)
+            };
+            let limit = Limit {
+                // Pacing cannot express more, and its largest value means none.
+                connection_rate: limits
+                    .connection_bandwidth
+                    .map_or(0, |bits| bits.div_ceil(8).min(u64::from(u32::MAX - 1)) as u32),
+                egress_class: class(Direction::Egress, limits.egress_bandwidth)?,
+                ingress_class: class(Direction::Ingress, limits.ingress_bandwidth)?,
+                dscp: limits.dscp.unwrap_or(0).into(),
+            };
+            plan.pods.insert(sandbox.id().0, limit);
+            plan.links.insert(veth.into(), limit);
+            let mut filter = |needed: bool, links: &[u32], hook, classifier| {
+                plan.filters.extend(links.iter().filter(|_| needed).map(|link| ((*link, hook), classifier)));
+            };
+            // What a pod sends arrives at the node's end of its veth.
+            filter(limit.egress_class != 0, &[veth], Hook::Ingress, Classifier::FromPod);
+            filter(limit.ingress_class != 0, &[veth], Hook::Egress, Classifier::ToPod);
+            filter(
+                Limit { ingress_class: 0, ..limit } != Limit::default(),
+                &carriers,
+                Hook::Egress,
+                Classifier::LaneOut,
+            );
+            filter(limit.ingress_class != 0, &carriers, Hook::Ingress, Classifier::LaneIn);
+        }
+        Ok(plan)
+    }
+}

@@ -1,0 +1,63 @@
+//! What the router knows at one moment: the controller's view, and the sandboxes that exist on this node.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use hostlane_model::policy::{self, Attempt, Verdict};
+use hostlane_model::sandbox::{Sandbox, SandboxId};
+use hostlane_model::shared::Shared;
+use hostlane_model::view::{LocalPod, Node, NodeView};
+use tokio::sync::watch;
+
+pub type Snapshots = watch::Receiver<Arc<Snapshot>>;
+
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    /// Rises with each snapshot. Unlike a generation, it does not depend on the controller's replica.
+    pub revision: u64,
+    pub node_name: String,
+    /// The generation of `view`. Until the controller is heard from there is none, and the kernel keeps
+    /// enforcing whatever the previous router left.
+    pub generation: Option<u64>,
+    pub view: NodeView,
+    pub sandboxes: Shared<BTreeMap<SandboxId, Arc<Sandbox>>>,
+}
+
+impl Snapshot {
+    pub fn own_node(&self) -> Option<&Node> {
+        self.view.nodes.get(&self.node_name)
+    }
+
+    /// The node that has the pod at `address`, with its name.
+    pub fn locate(&self, address: IpAddr) -> Option<(&str, &Node)> {
+        self.view.nodes.iter().find(|(_, node)| node.has_pod_at(address)).map(|(name, node)| (&**name, node))
+    }
+
+    pub fn pod_of(&self, sandbox: &Sandbox) -> Option<&LocalPod> {
+        self.view.pods.get(&sandbox.pod.as_ref()?.uid)
+    }
+
+    pub fn sandbox_at(&self, address: IpAddr) -> Option<&Arc<Sandbox>> {
+        self.sandboxes.values().find(|sandbox| sandbox.addresses.iter().any(|own| own.0 == address))
+    }
+
+    /// A sandbox that is no pod has no policy. One whose pod has left the cluster is denied everything.
+    pub fn judge(&self, sandbox: &Sandbox, attempt: Attempt) -> Verdict<'_> {
+        match (&sandbox.pod, self.pod_of(sandbox)) {
+            (None, _) => Verdict::Open,
+            (Some(_), None) => Verdict::Denied,
+            (Some(_), Some(pod)) => policy::judge(&self.view, pod, attempt),
+        }
+    }
+
+    /// Services change more often than all the rest, and matter only to grants.
+    pub fn differs_beyond_services(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.view, &other.view);
+        !(self.sandboxes.is(&other.sandboxes)
+            && ours.nodes.is(&theirs.nodes)
+            && ours.pods.is(&theirs.pods)
+            && ours.policies.is(&theirs.policies)
+            && ours.groups.is(&theirs.groups))
+    }
+}

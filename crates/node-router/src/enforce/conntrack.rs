@@ -26,7 +26,7 @@ use tracing::warn;
 use super::revoker::Sockets;
 use crate::flows::Flows;
 use crate::netlink::{find, netfilter_request};
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Snapshot, Snapshots};
 
 /// conntrack's TCP states from SYN_RECV to CLOSE_WAIT, and CLOSE: the firewall may have reset one end already.
 const LIVE: [u8; 5] = [2, 3, 4, 5, 8];
@@ -58,12 +58,12 @@ impl Sockets for OverlaySockets {
     /// Under constant change, sweeps take at most a quarter of a core.
     const PAUSE: u32 = 3;
 
-    fn sweep(&self, snapshot: &Snapshot, _: &[()]) -> io::Result<()> {
-        sweep(snapshot, &self.0)
+    fn sweep(&self, snapshots: &Snapshots, _: &[()]) -> io::Result<()> {
+        sweep(snapshots, &self.0)
     }
 }
 
-fn sweep(snapshot: &Snapshot, log: &Flows) -> io::Result<()> {
+fn sweep(snapshots: &Snapshots, log: &Flows) -> io::Result<()> {
     let mut flows = Vec::new();
     let all = netfilter_request(NetfilterProtoFamily::Unspec, ConntrackMessage::Get(Vec::new()), NLM_F_DUMP);
     Netlink::open(NETLINK_NETFILTER)?.call(&all, |message: NetfilterMessage| {
@@ -71,8 +71,8 @@ fn sweep(snapshot: &Snapshot, log: &Flows) -> io::Result<()> {
             flows.extend(Flow::live_tcp(&attributes));
         }
     })?;
-    let mut outcome = Ok(());
-    for Forbidden { sandbox, sockets } in forbidden(snapshot, &flows, &node_addresses()?).into_values() {
+    let (snapshot, mut outcome) = (snapshots.borrow().clone(), Ok(()));
+    for Forbidden { sandbox, sockets } in forbidden(&snapshot, &flows, &node_addresses()?).into_values() {
         let destroy = || -> io::Result<_> {
             let mut diag = SocketDiag::open()?;
             let mut cut = BTreeMap::new();

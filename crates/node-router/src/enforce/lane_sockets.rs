@@ -21,7 +21,7 @@ use super::revoker::Sockets;
 use crate::controller_client::Controller;
 use crate::flows::Flows;
 use crate::shaping::ShapingFaults;
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Snapshot, Snapshots};
 
 const UNLIMITED: &str = "Cut the pod's lane connections, on which this node cannot enforce its bandwidth limit. \
     New ones take the overlay";
@@ -51,9 +51,11 @@ impl Sockets for LaneSockets {
     const SECOND_SWEEP: Option<Duration> = Some(Duration::from_millis(25));
     const PAUSE: u32 = 0;
 
-    fn sweep(&self, snapshot: &Snapshot, causes: &[Cause]) -> io::Result<()> {
+    fn sweep(&self, snapshots: &Snapshots, causes: &[Cause]) -> io::Result<()> {
+        let snapshot = snapshots.borrow().clone();
         // Listing the node's sockets takes milliseconds, which a node without policies is spared.
-        let is_restricted = |it: &Sandbox| is_isolated(snapshot, it) || self.escapes_its_limit(snapshot, it);
+        let is_restricted =
+            |it: &Sandbox| is_isolated(&snapshot, it) || self.escapes_its_limit(&snapshot, it);
         if causes.iter().all(|it| *it == Cause::Change)
             && !snapshot.sandboxes.values().any(|it| is_restricted(it))
         {
@@ -65,6 +67,7 @@ impl Sockets for LaneSockets {
         {
             alike.entry((SandboxId(socket.tag.sandbox), attempt_of(&socket.tag))).or_default().push(socket);
         }
+        let snapshot = snapshots.borrow().clone();
         let (mut diag, mut outcome, mut unlimited) = (SocketDiag::open()?, Ok(()), HashMap::new());
         for ((id, attempt), mut doomed) in alike {
             match (snapshot.sandboxes.get(&id), attempt.filter(|_| snapshot.generation.is_some())) {
@@ -72,7 +75,7 @@ impl Sockets for LaneSockets {
                 (Some(sandbox), Some(attempt)) if !snapshot.judge(sandbox, attempt).allows() => {
                     self.flows.revoked(Path::Lane, sandbox.clone(), attempt, doomed.len());
                 }
-                (Some(sandbox), Some(_)) if self.escapes_its_limit(snapshot, sandbox) => {
+                (Some(sandbox), Some(_)) if self.escapes_its_limit(&snapshot, sandbox) => {
                     unlimited.insert(id, sandbox);
                 }
                 _ => doomed.retain(|socket| is_named(socket, &causes) || is_anonymous(&socket.tag)),

@@ -8,7 +8,7 @@ use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
 
 use super::RETRY;
-use crate::snapshot::{Snapshot, Snapshots};
+use crate::snapshot::Snapshots;
 use crate::tasks::Tasks;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -21,14 +21,15 @@ pub trait Sockets: Send + 'static {
     /// The pause after a sweep, as a multiple of the time that it took.
     const PAUSE: u32;
 
-    /// Lists the sockets and destroys the forbidden ones. It may block.
-    fn sweep(&self, snapshot: &Snapshot, causes: &[Self::Cause]) -> io::Result<()>;
+    /// Lists the sockets and destroys the forbidden ones. It may block. Its snapshot must be newer than
+    /// its list, or it would destroy what has only just been allowed.
+    fn sweep(&self, snapshots: &Snapshots, causes: &[Self::Cause]) -> io::Result<()>;
 }
 
 #[derive(Clone)]
 pub struct Revoker<C> {
     pub causes: mpsc::UnboundedSender<C>,
-    /// The revision that the last sweep judged by.
+    /// The last sweep judged by this revision, or a later one.
     pub swept: watch::Receiver<u64>,
 }
 
@@ -41,9 +42,9 @@ impl<C: Clone + Send + 'static> Revoker<C> {
                 let earlier = causes.len();
                 let wait = if earlier == 0 { Duration::MAX } else { S::SECOND_SWEEP.unwrap_or_default() };
                 let _ = timeout(wait, received.recv_many(&mut causes, usize::MAX)).await;
-                let (snapshot, began) = (snapshots.borrow().clone(), Instant::now());
-                let outcome = block_in_place(|| sockets.sweep(&snapshot, &causes));
-                report.send_replace(snapshot.revision);
+                let (revision, began) = (snapshots.borrow().revision, Instant::now());
+                let outcome = block_in_place(|| sockets.sweep(&snapshots, &causes));
+                report.send_replace(revision);
                 match outcome {
                     Ok(()) if S::SECOND_SWEEP.is_some() => drop(causes.drain(..earlier)),
                     Ok(()) => causes.clear(),

@@ -8,7 +8,6 @@ use anyhow::{Context, Result};
 use backon::{BackoffBuilder, ExponentialBuilder};
 use hostlane_api::http::Endpoint;
 use hostlane_model::paths::Paths;
-use hostlane_model::sandbox::{Sandbox, SandboxId};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 
@@ -95,12 +94,9 @@ pub async fn run(config: Config) -> Result<()> {
     loop {
         let (before, mut batch, mut waiter) = (snapshot.clone(), Vec::new(), None);
         tokio::select! {
-            1.. = updated.recv_many(&mut batch, 64) => for update in batch {
-                snapshot.generation = Some(update.generation);
-                snapshot.view.apply(update);
-            },
+            1.. = updated.recv_many(&mut batch, 64) => batch.into_iter().for_each(|update| snapshot.apply(update)),
             Some((id, sandbox, reply)) = changed.recv() => {
-                set_sandbox(&mut snapshot, id, sandbox);
+                snapshot.set_sandbox(id, sandbox);
                 controller.report_sandboxes(&snapshot);
                 waiter = Some(reply);
             }
@@ -123,17 +119,6 @@ pub async fn run(config: Config) -> Result<()> {
         running.stop().await;
     }
     firewall::hand_over()
-}
-
-fn set_sandbox(snapshot: &mut Snapshot, id: SandboxId, sandbox: Option<Sandbox>) {
-    if snapshot.sandboxes.get(&id).map(Arc::as_ref) != sandbox.as_ref() {
-        // A sandbox that was never unregistered cannot keep an address that has been given out again.
-        let taken = sandbox.iter().flat_map(|it| &it.addresses);
-        snapshot
-            .sandboxes
-            .retain(|other, it| *other != id && !taken.clone().any(|own| it.addresses.contains(own)));
-        snapshot.sandboxes.extend(sandbox.map(|sandbox| (id, Arc::new(sandbox))));
-    }
 }
 
 /// Tries until the lane starts. Only then are containers given the shim.

@@ -5,9 +5,10 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use hostlane_model::policy::{self, Attempt, Verdict};
+use hostlane_model::reason::Reason;
 use hostlane_model::sandbox::{Sandbox, SandboxId};
 use hostlane_model::shared::Shared;
-use hostlane_model::view::{LocalPod, Node, NodeView};
+use hostlane_model::view::{LocalPod, Node, NodeView, Update};
 use tokio::sync::watch;
 
 pub type Snapshots = watch::Receiver<Arc<Snapshot>>;
@@ -25,6 +26,24 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// `None` leaves every Service to kube-proxy. Stale policy is safe, but a stale backend may be gone.
+    pub fn apply(&mut self, update: Option<Update>) {
+        let Some(update) = update else {
+            return self.view.services.values_mut().for_each(|it| it.backends = Err(Reason::ControllerAway));
+        };
+        self.generation = Some(update.generation);
+        self.view.apply(update);
+    }
+
+    pub fn set_sandbox(&mut self, id: SandboxId, sandbox: Option<Sandbox>) {
+        if self.sandboxes.get(&id).map(Arc::as_ref) != sandbox.as_ref() {
+            // A sandbox that was never unregistered cannot keep an address that has been given out again.
+            let is_taken = |address| sandbox.as_ref().is_some_and(|new| new.addresses.contains(&address));
+            self.sandboxes.retain(|other, it| *other != id && !it.addresses.iter().copied().any(is_taken));
+            self.sandboxes.extend(sandbox.map(|sandbox| (id, Arc::new(sandbox))));
+        }
+    }
+
     pub fn own_node(&self) -> Option<&Node> {
         self.view.nodes.get(&self.node_name)
     }

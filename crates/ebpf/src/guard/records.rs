@@ -152,24 +152,10 @@ impl Role {
     pub const SERVER: Self = Self(4);
 }
 
-/// One listener's place in a door.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    Hash,
-    PartialOrd,
-    Ord,
-    FromBytes,
-    IntoBytes,
-    Immutable,
-    Serialize,
-    Deserialize,
-)]
+/// One listener's slot at a lane port.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[repr(transparent)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 pub struct Seat(u32);
 
 impl Seat {
@@ -193,7 +179,7 @@ impl GrantKey {
 }
 
 impl Endings {
-    /// A verdict on brevity rests on about this many connections.
+    /// Whether connections are short is judged by about this many connections.
     pub const SAMPLE: u64 = 1000;
 
     pub fn since(self, before: Self) -> Self {

@@ -60,7 +60,8 @@ struct Shared {
 
 impl Controller {
     /// Enrols, and sends each whole update to `updates`, beginning with a snapshot on every connection.
-    pub fn start(config: &Config, updates: mpsc::Sender<Update>, tasks: &Tasks) -> Self {
+    /// `None` says that the controller has been away for too long to trust the Services.
+    pub fn start(config: &Config, updates: mpsc::Sender<Option<Update>>, tasks: &Tasks) -> Self {
         let (events, queued_events) = events::Outbox::new();
         let shared = Arc::new(Shared {
             service: SocketAddr::new(config.controller_host, config.controller_port),

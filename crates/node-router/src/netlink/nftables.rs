@@ -2,12 +2,11 @@
 
 use std::io;
 
-use hostlane_kernel::netlink::{self, Netlink};
-use netlink_packet_core::{DefaultNla, NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP};
+use hostlane_kernel::netlink::{self, Netlink, attribute, emitted};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP};
 use netlink_packet_netfilter::nftables::{
-    ChainAttribute, ChainMessage, Hook as HookAttribute, HookNumber, InetHookNumber, ListAttribute,
-    NfTablesMessage, RuleAttribute, RuleMessage, SetAttribute, SetElementAttribute, SetElementList,
-    SetElementMessage, SetMessage, TableAttribute, TableMessage,
+    ChainAttribute, Hook as HookAttribute, HookNumber, InetHookNumber, ListAttribute, NfTablesMessage,
+    RuleAttribute, RuleMessage, SetAttribute, SetElementAttribute, SetElementList, SetElementMessage,
 };
 use netlink_packet_netfilter::none::ControlMessage;
 use netlink_packet_netfilter::{
@@ -19,8 +18,8 @@ use super::netfilter_request;
 use super::rule::Rule;
 
 pub const TABLE: &str = "hostlane";
-const ADD: u16 = NLM_F_CREATE | NLM_F_APPEND;
-const NFTA_RULE_EXPRESSIONS: u16 = 4 | 1 << 15;
+/// A rule's attribute, which is nested.
+const EXPRESSIONS: u16 = 4 | 1 << 15;
 /// One attribute holds no more than 64 KiB.
 const ELEMENTS_PER_MESSAGE: usize = 500;
 
@@ -36,7 +35,6 @@ pub struct Batch<'a> {
     family: NetfilterProtoFamily,
     table: &'a str,
     bytes: Vec<u8>,
-    sets: u32,
 }
 
 impl Nftables {
@@ -106,108 +104,81 @@ impl Nftables {
 
 impl<'a> Batch<'a> {
     pub fn new(family: NetfilterProtoFamily, table: &'a str) -> Self {
-        Self { family, table, bytes: Vec::new(), sets: 0 }
+        Self { family, table, bytes: Vec::new() }
     }
 
     /// Begins by removing the table. Adding it first makes that succeed when there is none.
     pub fn without(table: &'a str) -> Self {
         let mut batch = Self::new(NetfilterProtoFamily::Inet, table).with_table();
-        batch.push(NfTablesMessage::DeleteTable(batch.table_message()), 0);
+        batch.push(libc::NFT_MSG_DELTABLE, None, &[]);
         batch
     }
 
     pub fn with_table(mut self) -> Self {
-        self.push(NfTablesMessage::NewTable(self.table_message()), NLM_F_CREATE);
+        self.push(libc::NFT_MSG_NEWTABLE, None, &[]);
         self
     }
 
     pub fn add_chain(&mut self, name: &str, hook: Option<Hook>) {
-        let mut chain = self.chain_message(name);
+        let mut chain = vec![ChainAttribute::Name(name.into())];
         if let Some((kind, hook, priority)) = hook {
-            let hook =
-                [HookAttribute::Number(HookNumber::Inet(hook)), HookAttribute::Priority(priority as u32)];
-            chain.attributes.extend([ChainAttribute::Type(kind.into()), ChainAttribute::Hook(hook.into())]);
+            let (hook, priority) = (HookNumber::Inet(hook), HookAttribute::Priority(priority as u32));
+            chain.push(ChainAttribute::Hook(vec![HookAttribute::Number(hook), priority]));
+            chain.push(ChainAttribute::Type(kind.into()));
         }
-        self.push(NfTablesMessage::NewChain(chain), NLM_F_CREATE);
+        self.push(libc::NFT_MSG_NEWCHAIN, None, &emitted(&&chain[..]));
     }
 
     pub fn delete_chain(&mut self, name: &str) {
-        self.push(NfTablesMessage::DeleteChain(self.chain_message(name)), 0);
+        self.push(libc::NFT_MSG_DELCHAIN, None, &emitted(&ChainAttribute::Name(name.into())));
     }
 
     pub fn add_rule(&mut self, chain: &str, rule: &Rule, comment: Option<&str>) {
-        let expressions = RuleAttribute::Other(DefaultNla::new(NFTA_RULE_EXPRESSIONS, rule.0.clone()));
         let comment = comment.map(|text| [&[0, text.len() as u8 + 1], text.as_bytes(), &[0]].concat());
-        let attributes = [expressions].into_iter().chain(comment.map(RuleAttribute::UserData));
-        self.push(NfTablesMessage::NewRule(self.rule_message(chain, attributes)), ADD);
+        let comment = emitted(&comment.map(RuleAttribute::UserData).as_slice());
+        self.push(libc::NFT_MSG_NEWRULE, Some(chain), &[attribute(EXPRESSIONS, &rule.0), comment].concat());
     }
 
     /// One rule, or else all of them.
     pub fn delete_rules(&mut self, chain: &str, handle: Option<u64>) {
         self.push(
-            NfTablesMessage::DeleteRule(self.rule_message(chain, handle.map(RuleAttribute::Handle))),
-            0,
+            libc::NFT_MSG_DELRULE,
+            Some(chain),
+            &emitted(&handle.map(RuleAttribute::Handle).as_slice()),
         );
     }
 
-    pub fn add_set(&mut self, name: &str, description: Vec<SetAttribute>) {
-        self.sets += 1;
-        let mut set = self.set_message(name);
-        set.attributes.extend(description.into_iter().chain([SetAttribute::Id(self.sets)]));
-        self.push(NfTablesMessage::NewSet(set), NLM_F_CREATE);
+    pub fn add_set(&mut self, name: &str, mut description: Vec<SetAttribute>) {
+        description.push(SetAttribute::Id(self.bytes.len() as u32));
+        self.push(libc::NFT_MSG_NEWSET, Some(name), &emitted(&&description[..]));
     }
 
     pub fn delete_set(&mut self, name: &str) {
-        self.push(NfTablesMessage::DeleteSet(self.set_message(name)), 0);
+        self.push(libc::NFT_MSG_DELSET, Some(name), &[]);
     }
 
     pub fn flush_set(&mut self, name: &str) {
-        self.push(NfTablesMessage::DeleteSetElement(self.element_message(name)), 0);
+        self.push(libc::NFT_MSG_DELSETELEM, Some(name), &[]);
     }
 
     /// Adds them, or else deletes them.
     pub fn change_elements(&mut self, set: &str, adds: bool, entries: impl Iterator<Item = Entry>) {
+        let kind = if adds { libc::NFT_MSG_NEWSETELEM } else { libc::NFT_MSG_DELSETELEM };
         let mut entries = entries.map(ListAttribute::Element).peekable();
         while entries.peek().is_some() {
-            let mut message = self.element_message(set);
-            message
-                .attributes
-                .push(SetElementList::Elements(entries.by_ref().take(ELEMENTS_PER_MESSAGE).collect()));
-            match adds {
-                true => self.push(NfTablesMessage::NewSetElement(message), NLM_F_CREATE),
-                false => self.push(NfTablesMessage::DeleteSetElement(message), 0),
-            }
+            let part = SetElementList::Elements(entries.by_ref().take(ELEMENTS_PER_MESSAGE).collect());
+            self.push(kind, Some(set), &emitted(&part));
         }
     }
 
-    fn table_message(&self) -> TableMessage {
-        TableMessage { attributes: vec![TableAttribute::Name(self.table.into())] }
-    }
-
-    fn chain_message(&self, name: &str) -> ChainMessage {
-        ChainMessage {
-            attributes: vec![ChainAttribute::Table(self.table.into()), ChainAttribute::Name(name.into())],
+    /// Every change names its table first, and then the chain or set that it is within.
+    fn push(&mut self, kind: i32, within: Option<&str>, attributes: &[u8]) {
+        let mut payload = emitted(&NetfilterHeader::new(self.family, 0, 0));
+        for (number, name) in (1..).zip([Some(self.table), within].into_iter().flatten()) {
+            payload.extend(attribute(number, format!("{name}\0").as_bytes()));
         }
-    }
-
-    fn rule_message(&self, chain: &str, more: impl IntoIterator<Item = RuleAttribute>) -> RuleMessage {
-        let place = [RuleAttribute::Table(self.table.into()), RuleAttribute::Chain(chain.into())];
-        RuleMessage { attributes: place.into_iter().chain(more).collect() }
-    }
-
-    fn set_message(&self, name: &str) -> SetMessage {
-        SetMessage {
-            attributes: vec![SetAttribute::Table(self.table.into()), SetAttribute::Name(name.into())],
-        }
-    }
-
-    fn element_message(&self, set: &str) -> SetElementMessage {
-        SetElementMessage {
-            attributes: vec![SetElementList::Table(self.table.into()), SetElementList::Set(set.into())],
-        }
-    }
-
-    fn push(&mut self, message: NfTablesMessage, flags: u16) {
-        self.bytes.extend(netfilter_request(self.family, message, flags));
+        payload.extend(attributes);
+        let kind = (libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16;
+        self.bytes.extend(netlink::raw_request(kind, NLM_F_CREATE | NLM_F_APPEND, &payload));
     }
 }

@@ -1,1 +1,5 @@
+//! The lane without root, a kernel or a cluster.
 
+mod node;
+mod rules;
+mod simulation;

@@ -151,7 +151,7 @@ impl<'a> Stage<'a> {
             (ticks.iter().sum::<f64>() - ticks[3] - ticks[4]) / 100.0
         };
         for shell in &self.shells {
-            within(3 * PATIENCE, "the nodes to be quiet", || {
+            within(3 * TIMEOUT, "the nodes to be quiet", || {
                 let before = busy_seconds(shell);
                 std::thread::sleep(std::time::Duration::from_secs(1));
                 let busy = busy_seconds(shell) - before;

@@ -7,7 +7,7 @@ use anyhow::{Context, bail, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use hostlane_model::policy::Protocol;
 use hostlane_model::reason::Reason;
-use hostlane_model::report::{Explanation, Filter, Path, Question, Route, Ruling};
+use hostlane_model::report::{Explanation, Filter, Path, Question, Route, Verdict};
 use k8s_openapi::api::core::v1::{Pod, Service};
 use kube::Api;
 
@@ -75,13 +75,13 @@ pub async fn explain(
 
     let pod = Filter { namespace: Some(routers.namespace.clone()), name: Some(name.into()) };
     let question =
-        Question::Departure { pod, destination: SocketAddr::new(address, destination.port), protocol };
+        Question::ClientSide { pod, destination: SocketAddr::new(address, destination.port), protocol };
     let mut explanation: Explanation =
         routers.ask(&node, &question).await.with_context(|| format!("node {node}"))?;
     let client = explanation.source;
     let complete = async |route: &mut Route| {
-        let question = Question::Arrival { client, server: route.server, protocol };
-        route.arrive(match &route.node {
+        let question = Question::ServerSide { client, server: route.server, protocol };
+        route.complete(match &route.node {
             Some(node) => routers.ask(node, &question).await.with_context(|| format!("node {node}"))?,
             None => None,
         });
@@ -174,19 +174,19 @@ pub fn describe(explanation: &Explanation) -> String {
             route.server,
             pod.unwrap_or_default(),
             if route.allowed { "allowed" } else { "denied" },
-            ruling(&route.egress),
-            route.ingress.as_ref().map_or("not judged: the server is not a pod".into(), ruling),
+            verdict(&route.egress),
+            route.ingress.as_ref().map_or("not judged: the server is not a pod".into(), verdict),
         );
     }
     text
 }
 
-fn ruling(ruling: &Ruling) -> String {
-    match ruling {
-        Ruling::Open => "open: no policy applies".into(),
-        Ruling::Allowed { policy } => format!("allowed by {policy}"),
-        Ruling::Denied { policies } if policies.is_empty() => "denied: the pod has left the cluster".into(),
-        Ruling::Denied { policies } => {
+fn verdict(verdict: &Verdict) -> String {
+    match verdict {
+        Verdict::Open => "open: no policy applies".into(),
+        Verdict::Allowed { policy } => format!("allowed by {policy}"),
+        Verdict::Denied { policies } if policies.is_empty() => "denied: the pod has left the cluster".into(),
+        Verdict::Denied { policies } => {
             format!("denied: isolated by {}, and no rule allows it", policies.join(", "))
         }
     }

@@ -17,7 +17,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use crate::arguments::{Cluster, Pods};
 
 const ROUTER_LABELS: &str = "app.kubernetes.io/name=hostlane,app.kubernetes.io/component=router";
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const CONCURRENT_QUESTIONS: usize = 16;
 
 pub struct Routers {
@@ -51,7 +51,7 @@ impl Routers {
         let home = &cluster.hostlane_namespace;
         let system = Api::<Pod>::namespaced(client.clone(), checked(home)?);
         let pods =
-            tokio::time::timeout(PATIENCE, system.list(&ListParams::default().labels(ROUTER_LABELS))).await;
+            tokio::time::timeout(TIMEOUT, system.list(&ListParams::default().labels(ROUTER_LABELS))).await;
         let mut pods = pods
             .context("the API server did not answer")?
             .map_err(plainly)
@@ -122,7 +122,7 @@ impl Routers {
                 waiting.reason.as_deref().unwrap_or("waiting")
             );
         }
-        let answer = tokio::time::timeout(PATIENCE, self.exec(&router.name_any(), question)).await;
+        let answer = tokio::time::timeout(TIMEOUT, self.exec(&router.name_any(), question)).await;
         let answer = answer.context("its router did not answer in time")??;
         serde_json::from_str(&answer).context("its router's answer is not of this CLI's version")
     }

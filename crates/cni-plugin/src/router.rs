@@ -13,7 +13,7 @@ use tonic::{Code as Grpc, Status};
 use crate::error::{Code, Result};
 
 /// Long enough for the router to restart, or to hear of a new pod.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const UNREGISTER_TIME: Duration = Duration::from_secs(5);
 
 pub struct Router<'a>(pub &'a Paths);
@@ -47,9 +47,9 @@ impl Router<'_> {
         &self,
         call: impl AsyncFn(NodeClient<Channel>) -> Result<(), Status>,
     ) -> Result<(), Status> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         let mut pause = Duration::from_millis(5);
-        let mut last = Status::unavailable(format!("no answer within {PATIENCE:?}"));
+        let mut last = Status::unavailable(format!("no answer within {TIMEOUT:?}"));
         while Instant::now() < deadline {
             match timeout_at(deadline, async { call(self.connect().await?).await }).await {
                 // A router that dies in mid-call shows as one of the latter two.

@@ -21,7 +21,7 @@ const OWN_KEYS: [&str; 5] = [MODE, INTERCEPT, CONNECTION_BANDWIDTH, DSCP, MAX_CO
 /// Lower effort, CS1 and the default: none goes ahead of unmarked traffic.
 const MODEST_DSCP: [u8; 3] = [1, 8, 0];
 const QUOTED_CHARACTERS: usize = 64;
-const MAX_COMPLAINTS: usize = 10;
+const MAX_WARNINGS: usize = 10;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum Mode {
@@ -54,14 +54,14 @@ pub struct Annotations {
     dscp: Value<u8>,
     max_connections: Value<u32>,
     /// What is wrong, each worded for a Warning Event.
-    pub complaints: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 impl Annotations {
     pub fn parse(all: &BTreeMap<String, String>, may_raise_priority: bool) -> Self {
         const OVERLAY: &str = "Pods stay on the overlay";
         const IGNORED: &str = "It is ignored";
-        let mut reader = Reader { all, complaints: Vec::new() };
+        let mut reader = Reader { all, warnings: Vec::new() };
         let mut annotations = Self {
             mode: reader.read(MODE, OVERLAY, mode),
             intercept: reader.read(INTERCEPT, "Go and static programs stay on the overlay", intercept),
@@ -70,19 +70,19 @@ impl Annotations {
             connection_bandwidth: reader.read(CONNECTION_BANDWIDTH, IGNORED, bandwidth),
             dscp: reader.read(DSCP, IGNORED, |text| dscp(text, may_raise_priority)),
             max_connections: reader.read(MAX_CONNECTIONS, IGNORED, connections),
-            complaints: reader.complaints,
+            warnings: reader.warnings,
         };
         let unknown = all.keys().filter(|key| key.starts_with(PREFIX) && !OWN_KEYS.contains(&key.as_str()));
-        let complain = |key: &String| {
+        let warn = |key: &String| {
             format!("{} is ignored: the known annotations are {}.", quote(key), OWN_KEYS.join(", "))
         };
-        annotations.complaints.extend(unknown.map(complain).take(MAX_COMPLAINTS));
+        annotations.warnings.extend(unknown.map(warn).take(MAX_WARNINGS));
         annotations
     }
 
     /// A pod's limits, and why its annotations keep it on the overlay: pod over namespace over default.
     pub fn over(&self, namespace: &Self, default_mode: Mode) -> (Limits, Option<Reason>) {
-        let held_back = match self.mode.or(namespace.mode).or(Value::Good(default_mode)) {
+        let ineligible = match self.mode.or(namespace.mode).or(Value::Good(default_mode)) {
             Value::Good(Mode::Overlay) => Some(Reason::OptedOut),
             Value::Bad => Some(Reason::InvalidAnnotation),
             _ => None,
@@ -94,7 +94,7 @@ impl Annotations {
             dscp: self.dscp.good().or(namespace.dscp.good()),
             max_connections: self.max_connections.good().or(namespace.max_connections.good()),
         };
-        (limits, held_back)
+        (limits, ineligible)
     }
 
     pub fn asks_for_seccomp(&self, namespace: &Self) -> bool {
@@ -114,7 +114,7 @@ impl<T> Value<T> {
 
 struct Reader<'a> {
     all: &'a BTreeMap<String, String>,
-    complaints: Vec<String>,
+    warnings: Vec<String>,
 }
 
 type Parsed<T> = Result<T, &'static str>;
@@ -123,7 +123,7 @@ impl Reader<'_> {
     fn read<T>(&mut self, key: &str, consequence: &str, parse: impl Fn(&str) -> Parsed<T>) -> Value<T> {
         let Some(text) = self.all.get(key) else { return Value::Absent };
         parse(text.trim()).map(Value::Good).unwrap_or_else(|expected| {
-            self.complaints.push(format!("{key} is {}: {expected}. {consequence}.", quote(text)));
+            self.warnings.push(format!("{key} is {}: {expected}. {consequence}.", quote(text)));
             Value::Bad
         })
     }

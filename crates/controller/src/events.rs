@@ -14,7 +14,7 @@ use kube::{Api, Client};
 use tokio::sync::mpsc;
 
 use crate::budgets::Budgets;
-use crate::cluster::{Complaint, Kind, Subject};
+use crate::cluster::{Kind, Subject, Warning};
 
 const QUEUE_LENGTH: usize = 4096;
 /// So that one namespace cannot fill the queue.
@@ -36,11 +36,11 @@ impl Recorder {
         (Self { queue, budgets: Arc::default() }, queued)
     }
 
-    /// Every replica makes the same complaint under the same name, so that one Event results.
-    pub fn complain(&self, complaint: Complaint) {
+    /// Every replica makes the same warning under the same name, so that one Event results.
+    pub fn warn(&self, warning: Warning) {
         let mut hasher = DefaultHasher::new();
-        complaint.hash(&mut hasher);
-        let mut event = event(complaint.subject, "controller", true, complaint.reason, &complaint.message);
+        warning.hash(&mut hasher);
+        let mut event = event(warning.subject, "controller", true, warning.reason, &warning.message);
         event.metadata.name = Some(format!("hostlane.{:016x}", hasher.finish()));
         self.push(event);
     }

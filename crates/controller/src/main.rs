@@ -49,7 +49,7 @@ enum Command {
     /// Remove hostlane from every node, or from none.
     Uninstall,
     /// Check, from inside a pod, that the installation works.
-    Selftest(Patience),
+    Selftest(Timeout),
 }
 
 #[derive(Args)]
@@ -75,13 +75,13 @@ struct Options {
 }
 
 #[derive(Args)]
-struct Patience {
+struct Timeout {
     /// How long to wait for the routers.
     #[arg(long, default_value_t = 120)]
     timeout_seconds: u32,
 }
 
-impl Patience {
+impl Timeout {
     fn timeout(&self) -> Duration {
         Duration::from_secs(self.timeout_seconds.into())
     }
@@ -110,7 +110,7 @@ async fn execute(Cli { namespace, command }: Cli) -> anyhow::Result<()> {
     let mut terminated = signal(SignalKind::terminate())?;
     match command {
         Command::Uninstall => uninstall::run(client, &namespace).await,
-        Command::Selftest(patience) => release::selftest(client, &namespace, patience.timeout()).await,
+        Command::Selftest(timeout) => release::selftest(client, &namespace, timeout.timeout()).await,
         // There is nothing to drain: routers keep their view, and move to another replica.
         Command::Run(options) => tokio::select! {
             outcome = run(client, namespace, options) => outcome,

@@ -178,7 +178,7 @@ impl Watches {
     fn commit(&self, change: impl FnOnce(&mut Cluster)) {
         let mut hub = self.hub.lock();
         hub.change(change);
-        hub.change(Cluster::take_complaints).into_iter().for_each(|it| self.recorder.complain(it));
+        hub.change(Cluster::take_warnings).into_iter().for_each(|it| self.recorder.warn(it));
     }
 }
 

@@ -1,7 +1,7 @@
-// The server's side: a companion completes a handshake only for a SYN with a ticket for its door.
+// The server's side: a companion completes a handshake only for a SYN with a ticket for its lane port.
 //
-// `seat` judges the SYN, since it alone can answer with a reset. It hangs on the socket, which the pod
-// holds, so `admit`, which hangs on the cgroup, lets nothing through that `seat` did not record.
+// `pick_slot` judges the SYN, since it alone can answer with a reset. It hangs on the socket, which the pod
+// holds, so `admit`, which hangs on the cgroup, lets nothing through that `pick_slot` did not record.
 #pragma once
 
 #include <linux/errno.h>
@@ -13,7 +13,7 @@
 #include "maps.h"
 #include "syn_option.h"
 
-#define MAX_SEATS 256
+#define MAX_SLOTS 256
 #define MAX_OPTIONS 16
 #define OPTION_END 0
 #define OPTION_NOP 1
@@ -52,7 +52,7 @@ static __always_inline bool find_option(struct sk_reuseport_md *ctx, __u32 end, 
 }
 
 static __always_inline bool record_syn(struct sk_reuseport_md *ctx, struct tcp_start *tcp,
-				       struct handshake_key *key, __u64 door)
+				       struct handshake_key *key, __u64 port_id)
 {
 	struct syn_option option;
 	if (!find_option(ctx, (tcp->length >> 4) * 4, &option))
@@ -62,26 +62,26 @@ static __always_inline bool record_syn(struct sk_reuseport_md *ctx, struct tcp_s
 		.shown_port = bpf_ntohs(option.shown_port),
 	};
 	struct ticket *ticket = bpf_map_lookup_elem(&tickets, &handshake.ticket);
-	if (!ticket || ticket->door != door || !same_address(&ticket->client_node, &key->client_node))
+	if (!ticket || ticket->port_id != port_id || !same_address(&ticket->client_node, &key->client_node))
 		return false;
 	handshake.client = ticket->client;
 	handshake.server = ticket->server;
 	return !bpf_map_update_elem(&handshakes, key, &handshake, BPF_ANY);
 }
 
-static __always_inline bool is_admitted(struct handshake_key *key, __u64 door)
+static __always_inline bool is_admitted(struct handshake_key *key, __u64 port_id)
 {
 	struct handshake *handshake = bpf_map_lookup_elem(&handshakes, key);
 	if (!handshake)
 		return false;
 	struct ticket *ticket = bpf_map_lookup_elem(&tickets, &handshake->ticket);
-	return ticket && ticket->door == door;
+	return ticket && ticket->port_id == port_id;
 }
 
 // Chooses a companion whose listener in the pod is still open. With none, the port is closed, at once and
 // without the router: SK_DROP here makes the kernel answer as if nothing listened.
 SEC("sk_reuseport")
-int seat(struct sk_reuseport_md *ctx)
+int pick_slot(struct sk_reuseport_md *ctx)
 {
 	struct tcp_start tcp;
 	struct handshake_key key = {};
@@ -91,18 +91,18 @@ int seat(struct sk_reuseport_md *ctx)
 	key.lane_port = bpf_ntohs(tcp.destination);
 
 	__u32 lane_port = key.lane_port;
-	struct door *door = bpf_map_lookup_elem(&doors, &lane_port);
-	if (!door)
+	struct lane_port *port = bpf_map_lookup_elem(&lane_ports, &lane_port);
+	if (!port)
 		return SK_DROP;
-	if (!(opens_connection(tcp.flags) ? record_syn(ctx, &tcp, &key, door->id) : is_admitted(&key, door->id)))
+	if (!(opens_connection(tcp.flags) ? record_syn(ctx, &tcp, &key, port->id) : is_admitted(&key, port->id)))
 		return SK_DROP;
 
 	__u32 first = ctx->hash >> 1;
-	for (__u32 i = 0; i < MAX_SEATS && i < door->seats; i++) {
-		__u32 seat = lane_port << 16 | (first + i) % door->seats;
+	for (__u32 i = 0; i < MAX_SLOTS && i < port->slots; i++) {
+		__u32 slot = lane_port << 16 | (first + i) % port->slots;
 		// The pod's listener can never be selected from here, but how that fails tells whether it lives.
-		if (bpf_sk_select_reuseport(ctx, &listeners, &seat, 0) != -ENOENT &&
-		    !bpf_sk_select_reuseport(ctx, &companions, &seat, 0))
+		if (bpf_sk_select_reuseport(ctx, &listeners, &slot, 0) != -ENOENT &&
+		    !bpf_sk_select_reuseport(ctx, &companions, &slot, 0))
 			return SK_PASS;
 	}
 	return SK_DROP;
@@ -134,5 +134,5 @@ int admit(struct __sk_buff *skb)
 		return 0;
 	key.client_port = bpf_ntohs(tcp.source);
 	key.lane_port = bpf_ntohs(tcp.destination);
-	return (tcp.flags & TCP_FLAG_RST_BIT) || is_admitted(&key, tag->door);
+	return (tcp.flags & TCP_FLAG_RST_BIT) || is_admitted(&key, tag->port_id);
 }

@@ -7,8 +7,8 @@
 
 #define FIRST_UNPRIVILEGED_PORT 1024
 // A doorbell costs about what the lane saves on four round trips, and so does a host socket within one node.
-#define BRIEF_SEGMENTS 8
-#define BRIEF_BYTES 16384
+#define SHORT_SEGMENTS 8
+#define SHORT_BYTES 16384
 
 static __always_inline struct handshake_key handshake_key_of(struct bpf_sock_ops *ops)
 {
@@ -60,20 +60,20 @@ static __always_inline void on_accept(struct bpf_sock_ops *ops, struct tag *tag)
 		tag->peer_port = tag->peer_pod_port = handshake->shown_port;
 	}
 
-	struct arrivals *seat = bpf_map_lookup_elem(&arrivals, &tag->seat);
-	if (seat)
-		__sync_fetch_and_add(&seat->arrived, 1);
+	struct accept_counts *slot = bpf_map_lookup_elem(&accept_counts, &tag->slot);
+	if (slot)
+		__sync_fetch_and_add(&slot->arrived, 1);
 	struct usage *usage = bpf_map_lookup_elem(&usages, &tag->sandbox);
 	if (usage)
 		__sync_fetch_and_add(&usage->accepted, 1);
 	bpf_sock_ops_cb_flags_set(ops, BPF_SOCK_OPS_STATE_CB_FLAG);
 }
 
-static __always_inline void count_ending(struct bpf_sock_ops *ops, struct endings *endings)
+static __always_inline void count_close(struct bpf_sock_ops *ops, struct close_counts *close_counts)
 {
-	__sync_fetch_and_add(&endings->closed, 1);
-	if (ops->data_segs_in + ops->data_segs_out <= BRIEF_SEGMENTS && ops->bytes_acked + ops->bytes_received <= BRIEF_BYTES)
-		__sync_fetch_and_add(&endings->brief, 1);
+	__sync_fetch_and_add(&close_counts->closed, 1);
+	if (ops->data_segs_in + ops->data_segs_out <= SHORT_SEGMENTS && ops->bytes_acked + ops->bytes_received <= SHORT_BYTES)
+		__sync_fetch_and_add(&close_counts->short_lived, 1);
 }
 
 static __always_inline void on_close(struct bpf_sock_ops *ops, struct tag *tag)
@@ -82,14 +82,14 @@ static __always_inline void on_close(struct bpf_sock_ops *ops, struct tag *tag)
 	if (tag->role == ROLE_SERVER) {
 		struct handshake_key key = handshake_key_of(ops);
 		bpf_map_delete_elem(&handshakes, &key);
-		struct arrivals *seat = bpf_map_lookup_elem(&arrivals, &tag->seat);
-		if (seat)
-			count_ending(ops, &seat->endings);
+		struct accept_counts *slot = bpf_map_lookup_elem(&accept_counts, &tag->slot);
+		if (slot)
+			count_close(ops, &slot->close_counts);
 	} else {
 		struct grant_key key = { .sandbox = tag->sandbox, .destination = tag->peer, .port = tag->peer_port };
 		struct grant *grant = bpf_map_lookup_elem(&grants, &key);
 		if (grant)
-			count_ending(ops, &grant->endings);
+			count_close(ops, &grant->close_counts);
 	}
 	struct usage *usage = bpf_map_lookup_elem(&usages, &tag->sandbox);
 	if (usage) {

@@ -34,7 +34,7 @@ enum shadow {
 // On every host socket that a pod may hold. An accepted socket starts with a copy of its companion's.
 struct tag {
 	__u64 sandbox;
-	__u64 door;
+	__u64 port_id;
 	__u64 ticket;
 	struct address local;
 	// What the program sees, which for a Service is the ClusterIP; and the pod behind that.
@@ -44,7 +44,7 @@ struct tag {
 	__u16 peer_port;
 	__u16 peer_pod_port;
 	__u16 role;
-	__u32 seat;
+	__u32 slot;
 	__u32 reserved;
 	__s32 shadow[SHADOWS];
 };
@@ -76,15 +76,15 @@ struct grant_key {
 };
 
 // Connections that have closed, and how many of them carried too little to gain from the lane.
-struct endings {
+struct close_counts {
 	__u64 closed;
-	__u64 brief;
+	__u64 short_lived;
 };
 
 struct grant {
 	__u64 id;
 	__u64 last_used;
-	struct endings endings;
+	struct close_counts close_counts;
 	struct address source;
 	__u32 routes;
 	__u32 reserved;
@@ -107,30 +107,30 @@ struct route {
 	__u32 reserved;
 };
 
-// Admits one client pod, from one node, to one door.
+// Admits one client pod, from one node, to one lane port.
 struct ticket {
-	__u64 door;
+	__u64 port_id;
 	struct address client_node;
 	struct address client;
 	struct address server;
 };
 
-// A lane port. Each listener behind it has a seat: the lane port << 16 | an index below `seats`.
-struct door {
+// A lane port. Each listener behind it has a slot: the lane port << 16 | an index below `slots`.
+struct lane_port {
 	__u64 id;
 	__u64 sandbox;
 	struct address bound;
 	__u16 port;
-	__u16 seats;
+	__u16 slots;
 	// Of the listeners' sockets.
 	__u16 ipv6;
 	__u16 ipv6_only;
 };
 
-// The connections of one seat.
-struct arrivals {
+// The connections of one slot.
+struct accept_counts {
 	__u64 arrived;
-	struct endings endings;
+	struct close_counts close_counts;
 };
 
 struct handshake_key {
@@ -167,12 +167,12 @@ MAP(routes, HASH, BPF_F_NO_PREALLOC, 131072, struct route_key, struct route);
 MAP(leases, HASH, BPF_F_NO_PREALLOC, 8192, __u64, __u64);
 
 MAP(tickets, HASH, BPF_F_NO_PREALLOC, 131072, __u64, struct ticket);
-MAP(doors, HASH, BPF_F_NO_PREALLOC, 16384, __u32, struct door);
+MAP(lane_ports, HASH, BPF_F_NO_PREALLOC, 16384, __u32, struct lane_port);
 MAP(handshakes, LRU_HASH, 0, 32768, struct handshake_key, struct handshake);
-// By seat. The kernel takes a socket out of a sockhash when it closes, and holds no descriptor of it.
+// By slot. The kernel takes a socket out of a sockhash when it closes, and holds no descriptor of it.
 MAP(listeners, SOCKHASH, 0, 16384, __u32, __u64);
 MAP(companions, SOCKHASH, 0, 16384, __u32, __u64);
-MAP(arrivals, HASH, BPF_F_NO_PREALLOC, 16384, __u32, struct arrivals);
+MAP(accept_counts, HASH, BPF_F_NO_PREALLOC, 16384, __u32, struct accept_counts);
 
 #define ALLOW 1
 

@@ -9,7 +9,7 @@ use std::io;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, OwnedFd};
 
-use hostlane_kernel::host::Site;
+use hostlane_kernel::host::GuardPaths;
 use libbpf_rs::{Iter, Link, MapCore, MapFlags, MapHandle, Object, ObjectBuilder};
 use zerocopy::{Immutable, IntoBytes};
 
@@ -43,7 +43,7 @@ pub enum Classifier {
 }
 
 pub struct Shaper {
-    site: Site,
+    paths: GuardPaths,
     object: Object,
     pace_all: Link,
     /// The rates that live connections are known to have.
@@ -52,22 +52,26 @@ pub struct Shaper {
 
 impl Shaper {
     /// Packets beyond a connection's own limit are sorted into `discard_class`.
-    pub fn load(site: Site, lane_ports: &RangeInclusive<u16>, discard_class: u32) -> libbpf_rs::Result<Self> {
-        for directory in [map_path(&site.pins, ""), program_path(&site.pins, "")] {
+    pub fn load(
+        paths: GuardPaths,
+        lane_ports: &RangeInclusive<u16>,
+        discard_class: u32,
+    ) -> libbpf_rs::Result<Self> {
+        for directory in [map_path(&paths.pins, ""), program_path(&paths.pins, "")] {
             fs::create_dir_all(directory)?;
         }
         let mut object = ObjectBuilder::default().open_memory(OBJECT)?;
         for mut map in object.maps_mut() {
             let name = map.name().to_string_lossy().into_owned();
             if SHARED_MAPS.contains(&&*name) {
-                map.set_pin_path(map_path(&site.pins, &name))?;
+                map.set_pin_path(map_path(&paths.pins, &name))?;
             } else if !name.contains('.') {
                 map.set_autocreate(OWN_MAPS.contains(&&*name))?;
             }
         }
         let object = object.load()?;
         let pace_all = program(&object, "pace_all")?.attach()?;
-        let shaper = Self { site, object, pace_all, paced: None };
+        let shaper = Self { paths, object, pace_all, paced: None };
         let settings = [(*lane_ports.start()).into(), (*lane_ports.end()).into(), discard_class];
         shaper.map("settings")?.update(0u32.as_bytes(), settings.as_bytes(), MapFlags::ANY)?;
         Ok(shaper)
@@ -102,9 +106,9 @@ impl Shaper {
         let rates = pods.iter().map(|(sandbox, limit)| (*sandbox, limit.connection_rate));
         let rates: HashMap<_, _> = rates.filter(|(_, rate)| *rate != 0).collect();
         if self.paced.as_ref() != Some(&rates) {
-            let pin = program_path(&self.site.pins, PACE_NEW);
+            let pin = program_path(&self.paths.pins, PACE_NEW);
             if !rates.is_empty() {
-                attach(&program(&self.object, PACE_NEW)?, &self.site.cgroup, &pin)?;
+                attach(&program(&self.object, PACE_NEW)?, &self.paths.cgroup, &pin)?;
             } else if pin.exists() {
                 fs::remove_file(pin)?;
             }

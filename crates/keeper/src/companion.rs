@@ -5,31 +5,31 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hostlane_ebpf::guard::Guard;
-use hostlane_ebpf::guard::records::Seat;
+use hostlane_ebpf::guard::records::Slot;
 use hostlane_kernel::socket::TcpInfo;
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with, sockopt};
 
-use crate::brevity::Brevity;
 use crate::doorbell::Doorbells;
 use crate::poller::Poller;
+use crate::short_connections::ShortConnections;
 
 /// How long connections may wait while a program that accepts directly takes none.
-const PATIENCE: Duration = Duration::from_millis(20);
-/// After this many rescues in a row, the program has evidently stopped accepting directly.
-const MAX_RESCUES: u8 = 3;
+const TIMEOUT: Duration = Duration::from_millis(20);
+/// After this many takeovers in a row, the program has evidently stopped accepting directly.
+const MAX_TAKEOVERS: u8 = 3;
 /// Leaves the thread free to answer claims during a burst.
 const MAX_RINGS_AT_ONCE: usize = 16;
 
 pub struct Companion {
-    seat: Seat,
+    slot: Slot,
     pub socket: Arc<OwnedFd>,
     pub cookie: u64,
     direct: bool,
-    rescues: u8,
-    brevity: Brevity,
+    takeovers: u8,
+    short_connections: ShortConnections,
     /// Until the router has been told.
-    pub found_brief: bool,
+    pub found_short_lived: bool,
     /// While set, the companion is looked at by the clock, so that a busy one does not wake this thread
     /// for every connection.
     watch: Option<Watch>,
@@ -47,22 +47,22 @@ struct Progress {
 }
 
 impl Companion {
-    pub fn new(seat: Seat, socket: Arc<OwnedFd>) -> Self {
+    pub fn new(slot: Slot, socket: Arc<OwnedFd>) -> Self {
         let cookie = sockopt::socket_cookie(&socket).unwrap_or(0);
         Self {
-            seat,
+            slot,
             socket,
             cookie,
             direct: false,
-            rescues: 0,
-            brevity: Brevity::default(),
-            found_brief: false,
+            takeovers: 0,
+            short_connections: ShortConnections::default(),
+            found_short_lived: false,
             watch: None,
         }
     }
 
     pub fn leave_to_program(&mut self) {
-        (self.direct, self.rescues) = (true, 0);
+        (self.direct, self.takeovers) = (true, 0);
     }
 
     pub fn is_watched(&self) -> bool {
@@ -71,9 +71,9 @@ impl Companion {
 
     pub fn on_ready(&mut self, guard: &Guard, poller: &Poller, doorbells: &mut Doorbells) {
         if !self.direct && self.ring(guard, doorbells) {
-            poller.rearm(&self.socket, self.seat);
+            poller.rearm(&self.socket, self.slot);
         } else {
-            self.watch = Some(Watch { due: Instant::now() + PATIENCE, progress: self.progress(guard) });
+            self.watch = Some(Watch { due: Instant::now() + TIMEOUT, progress: self.progress(guard) });
         }
     }
 
@@ -81,16 +81,16 @@ impl Companion {
         let Some(watch) = self.watch.take_if(|watch| watch.due <= now) else { return };
         let (before, mut progress) = (watch.progress, self.progress(guard));
         if self.direct && progress.accepted != before.accepted {
-            self.rescues = 0;
+            self.takeovers = 0;
         } else if self.direct && before.waiting > 0 {
-            self.rescues += 1;
-            self.direct = self.rescues < MAX_RESCUES;
+            self.takeovers += 1;
+            self.direct = self.takeovers < MAX_TAKEOVERS;
             self.ring(guard, doorbells);
             progress = self.progress(guard);
         } else if !self.direct || progress.waiting == 0 {
-            return poller.rearm(&self.socket, self.seat);
+            return poller.rearm(&self.socket, self.slot);
         }
-        self.watch = Some(Watch { due: now + PATIENCE, progress });
+        self.watch = Some(Watch { due: now + TIMEOUT, progress });
     }
 
     /// `false` if connections may be waiting that cannot be taken just now.
@@ -102,8 +102,9 @@ impl Companion {
             match accept_with(&self.socket, SocketFlags::CLOEXEC) {
                 Ok(host) => {
                     doorbells.ring(guard, host);
-                    self.found_brief |=
-                        self.brevity.rang(|| guard.arrivals.get(&self.seat).unwrap_or_default());
+                    self.found_short_lived |= self
+                        .short_connections
+                        .rang(|| guard.accept_counts.get(&self.slot).unwrap_or_default());
                 }
                 Err(Errno::CONNABORTED | Errno::INTR) => {}
                 Err(error) => return error == Errno::AGAIN,
@@ -113,7 +114,7 @@ impl Companion {
     }
 
     fn progress(&self, guard: &Guard) -> Progress {
-        let arrived = guard.arrivals.get(&self.seat).unwrap_or_default().arrived;
+        let arrived = guard.accept_counts.get(&self.slot).unwrap_or_default().arrived;
         let waiting = TcpInfo::of(&self.socket).map_or(0, |info| info.queued);
         Progress { accepted: arrived.wrapping_sub(waiting.into()), waiting }
     }

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use hostlane_ebpf::guard::records::Seat;
+use hostlane_ebpf::guard::records::Slot;
 use hostlane_ebpf::guard::sockets::CompanionSpec;
 use hostlane_kernel::passing;
 use serde::de::DeserializeOwned;
@@ -28,11 +28,11 @@ pub enum Command {
     Dismiss {
         sandbox: u64,
     },
-    /// Keep the companion that is sent along, or else the one in this seat, or else a new one; and send it.
+    /// Keep the companion that is sent along, or else the one in this slot, or else a new one; and send it.
     OpenCompanion(CompanionSpec),
     CloseCompanion {
         sandbox: u64,
-        seat: Seat,
+        slot: Slot,
     },
     /// Send a tagged socket that no pod is to hold.
     Spare {
@@ -43,7 +43,7 @@ pub enum Command {
     Supervise(FilterName),
     SendFilter(FilterName),
     /// What the pods' threads have noticed since the last time.
-    Findings,
+    Events,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -66,16 +66,16 @@ pub struct PodSpec {
 pub enum Answer {
     Hello { build: String, sandboxes: Vec<u64>, filters: Vec<FilterName> },
     Done,
-    Findings(Vec<Finding>),
+    Events(Vec<KeeperEvent>),
     Failed(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Finding {
-    /// A program without the shim accepts from this seat's listener.
-    Relayed(Seat),
-    /// This seat's connections are too short to be worth their doorbells.
-    Brief(Seat),
+pub enum KeeperEvent {
+    /// A program without the shim accepts from this slot's listener.
+    Relayed(Slot),
+    /// This slot's connections are too short to be worth their doorbells.
+    ShortConnections(Slot),
 }
 
 /// Tells one keeper program from another. An installed program is replaced, never rewritten.

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use hostlane_ebpf::guard::Guard;
-use hostlane_ebpf::guard::records::Seat;
+use hostlane_ebpf::guard::records::Slot;
 use hostlane_kernel::diag::SocketDiag;
 use hostlane_kernel::netns;
 use hostlane_kernel::socket::set_option;
@@ -23,21 +23,21 @@ const MAX_RINGING: usize = 1024;
 const FIRST_LOOK: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// Between `accept` and its claim, a throttled program can lose this much time.
-const CLAIM_PATIENCE: Duration = Duration::from_millis(300);
+const CLAIM_TIMEOUT: Duration = Duration::from_millis(300);
 const PREVIEW: usize = 4096;
 
 /// The client's address, and the listener's port.
-pub type Caller = (SocketAddr, u16);
+pub type DoorbellKey = (SocketAddr, u16);
 
 pub struct Doorbells {
     node_netns: File,
     pod_netns: File,
     pod_sockets: SocketDiag,
-    ringing: HashMap<Caller, Doorbell>,
+    ringing: HashMap<DoorbellKey, Doorbell>,
 }
 
 pub struct Doorbell {
-    pub seat: Seat,
+    pub slot: Slot,
     /// Both reset when they close, so that if the keeper dies, neither side takes that for the stream's end.
     pub host: OwnedFd,
     pub bell: OwnedFd,
@@ -51,7 +51,7 @@ pub struct Doorbell {
     accepted: Option<Instant>,
 }
 
-enum Outlook {
+enum DoorbellState {
     Ringing,
     Unclaimed,
     Failed,
@@ -84,9 +84,9 @@ impl Doorbells {
         self.ringing.remove(&(client, server.port()));
         let Ok(bell) = self.connect(client, server) else { return };
 
-        let (seat, rung) = (tag.seat, Instant::now());
+        let (slot, rung) = (tag.slot, Instant::now());
         let mut doorbell = Doorbell {
-            seat,
+            slot,
             host,
             bell,
             linger,
@@ -102,23 +102,23 @@ impl Doorbells {
         }
     }
 
-    pub fn claim(&mut self, caller: Caller) -> Option<Doorbell> {
-        let doorbell = self.ringing.remove(&caller)?;
+    pub fn claim(&mut self, key: DoorbellKey) -> Option<Doorbell> {
+        let doorbell = self.ringing.remove(&key)?;
         let _ = sockopt::set_socket_linger(&doorbell.host, doorbell.linger);
         Some(doorbell)
     }
 
     /// Takes out the doorbells that a program accepted and no shim claimed, and ends those that failed.
     pub fn on_tick(&mut self, now: Instant) -> Vec<Doorbell> {
-        let due: Vec<Caller> =
-            self.ringing.iter().filter(|(_, it)| it.due <= now).map(|(caller, _)| *caller).collect();
+        let due: Vec<DoorbellKey> =
+            self.ringing.iter().filter(|(_, it)| it.due <= now).map(|(key, _)| *key).collect();
         let mut unclaimed = Vec::new();
-        for caller in due {
-            let Some(mut doorbell) = self.ringing.remove(&caller) else { continue };
-            match doorbell.look(now, caller.0, &mut self.pod_sockets) {
-                Outlook::Ringing => drop(self.ringing.insert(caller, doorbell)),
-                Outlook::Unclaimed => unclaimed.push(doorbell),
-                Outlook::Failed => {}
+        for key in due {
+            let Some(mut doorbell) = self.ringing.remove(&key) else { continue };
+            match doorbell.look(now, key.0, &mut self.pod_sockets) {
+                DoorbellState::Ringing => drop(self.ringing.insert(key, doorbell)),
+                DoorbellState::Unclaimed => unclaimed.push(doorbell),
+                DoorbellState::Failed => {}
             }
         }
         unclaimed
@@ -149,20 +149,20 @@ impl Doorbells {
 }
 
 impl Doorbell {
-    fn look(&mut self, now: Instant, client: SocketAddr, pod_sockets: &mut SocketDiag) -> Outlook {
+    fn look(&mut self, now: Instant, client: SocketAddr, pod_sockets: &mut SocketDiag) -> DoorbellState {
         match net::recv(&self.bell, &mut [0], RecvFlags::PEEK) {
             // A shim would have claimed the connection before the program could answer or close it.
-            Ok(_) => return Outlook::Unclaimed,
+            Ok(_) => return DoorbellState::Unclaimed,
             Err(Errno::AGAIN) if self.preview(PREVIEW).is_ok() => {}
-            Err(_) => return Outlook::Failed,
+            Err(_) => return DoorbellState::Failed,
         }
         if self.accepted.is_none() && pod_sockets.is_accepted(self.server, client).unwrap_or(false) {
             self.accepted = Some(now);
         }
         self.due = now + (now - self.rung).min(LONGEST_PAUSE);
         match self.accepted {
-            Some(accepted) if now - accepted >= CLAIM_PATIENCE => Outlook::Unclaimed,
-            _ => Outlook::Ringing,
+            Some(accepted) if now - accepted >= CLAIM_TIMEOUT => DoorbellState::Unclaimed,
+            _ => DoorbellState::Ringing,
         }
     }
 

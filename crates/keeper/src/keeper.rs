@@ -7,16 +7,16 @@ use std::sync::{Arc, Weak, mpsc};
 
 use anyhow::Context;
 use hostlane_ebpf::guard::Guard;
-use hostlane_ebpf::guard::records::Seat;
+use hostlane_ebpf::guard::records::Slot;
 use hostlane_ebpf::guard::sockets::CompanionSpec;
-use hostlane_keeper::control::{self, Answer, Channel, Command, FilterName, Finding, PodSpec};
+use hostlane_keeper::control::{self, Answer, Channel, Command, FilterName, KeeperEvent, PodSpec};
 use hostlane_kernel::passing;
 use hostlane_kernel::seccomp::Filter;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use rustix::net::{SocketFlags, SocketType, accept_with};
 
 use crate::pod::{Order, PodThread};
-use crate::spares::Mint;
+use crate::spares::SocketFactory;
 use crate::supervisor::{Lane, PodLane, Supervisor};
 
 pub struct Keeper {
@@ -24,12 +24,12 @@ pub struct Keeper {
     build: String,
     run_dir: PathBuf,
     pods: HashMap<u64, PodThread>,
-    companions: HashMap<Seat, Held>,
+    companions: HashMap<Slot, Held>,
     lanes: HashMap<u64, PodLane>,
     /// Each is held by its supervisor, for as long as a process is under it.
     filters: HashMap<FilterName, Weak<Filter>>,
     retired: Arc<EventFd>,
-    findings: (mpsc::Sender<Finding>, mpsc::Receiver<Finding>),
+    events: (mpsc::Sender<KeeperEvent>, mpsc::Receiver<KeeperEvent>),
 }
 
 struct Held {
@@ -50,7 +50,7 @@ impl Keeper {
             filters: HashMap::new(),
             retired: Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?),
             companions: HashMap::new(),
-            findings: mpsc::channel(),
+            events: mpsc::channel(),
         })
     }
 
@@ -91,8 +91,8 @@ impl Keeper {
                 return Ok((Answer::Done, Some(Arc::new(filter.as_fd().try_clone_to_owned()?))));
             }
             Command::Supervise(name) => self.supervise(name, descriptor.context("no filter came along")?)?,
-            Command::Findings => {
-                return Ok((Answer::Findings(self.findings.1.try_iter().take(256).collect()), None));
+            Command::Events => {
+                return Ok((Answer::Events(self.events.1.try_iter().take(256).collect()), None));
             }
             Command::OpenCompanion(spec) => {
                 return Ok((Answer::Done, Some(self.open_companion(&spec, descriptor)?)));
@@ -108,10 +108,10 @@ impl Keeper {
                     pod.order(Order::Stop);
                 }
             }
-            Command::CloseCompanion { sandbox, seat } => {
-                self.companions.remove(&seat);
+            Command::CloseCompanion { sandbox, slot } => {
+                self.companions.remove(&slot);
                 if let Some(pod) = self.pods.get(&sandbox) {
-                    pod.order(Order::Release(seat));
+                    pod.order(Order::Release(slot));
                 }
             }
             Command::Retire => {}
@@ -120,12 +120,12 @@ impl Keeper {
     }
 
     fn serve(&mut self, spec: &PodSpec) -> anyhow::Result<()> {
-        let open = || Lane::new(spec.clone(), Arc::new(Mint::new(spec, self.guard.clone())));
-        let mint = self.lanes.entry(spec.sandbox).or_default().get_or_init(open).mint.clone();
-        mint.set_limits(spec);
+        let open = || Lane::new(spec.clone(), Arc::new(SocketFactory::new(spec, self.guard.clone())));
+        let factory = self.lanes.entry(spec.sandbox).or_default().get_or_init(open).factory.clone();
+        factory.set_limits(spec);
         if self.pods.get(&spec.sandbox).is_none_or(PodThread::has_ended) {
             self.companions.retain(|_, held| held.sandbox != spec.sandbox);
-            self.pods.insert(spec.sandbox, PodThread::start(spec, mint, self.findings.0.clone())?);
+            self.pods.insert(spec.sandbox, PodThread::start(spec, factory, self.events.0.clone())?);
         }
         Ok(())
     }
@@ -147,9 +147,9 @@ impl Keeper {
         spec: &CompanionSpec,
         given: Option<OwnedFd>,
     ) -> anyhow::Result<Arc<OwnedFd>> {
-        let held = self.companions.get(&spec.seat);
+        let held = self.companions.get(&spec.slot);
         if let Some(held) =
-            held.filter(|held| self.guard.tag_of(&held.socket).is_some_and(|tag| tag.door == spec.door))
+            held.filter(|held| self.guard.tag_of(&held.socket).is_some_and(|tag| tag.port_id == spec.port_id))
         {
             return Ok(held.socket.clone());
         }
@@ -158,14 +158,14 @@ impl Keeper {
             Some(socket) => socket,
             None => {
                 let socket = self.guard.companion(spec).context("opening a companion")?;
-                pod.iter().for_each(|pod| pod.mint.tuning.apply(&socket));
+                pod.iter().for_each(|pod| pod.factory.sysctls.apply(&socket));
                 socket
             }
         });
         // A companion of no pod answers probes, and the router accepts from it.
         if let Some(pod) = pod {
-            pod.order(Order::Watch(spec.seat, socket.clone()));
-            self.companions.insert(spec.seat, Held { sandbox: spec.sandbox, socket: socket.clone() });
+            pod.order(Order::Watch(spec.slot, socket.clone()));
+            self.companions.insert(spec.slot, Held { sandbox: spec.sandbox, socket: socket.clone() });
         }
         Ok(socket)
     }

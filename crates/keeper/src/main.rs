@@ -4,16 +4,16 @@
 //! is attached. The main thread obeys the router and touches nothing that a pod could make it wait on;
 //! each pod and each seccomp filter gets a thread, so that a pod can stall only itself.
 
-mod brevity;
 mod companion;
 mod doorbell;
 mod keeper;
 mod pod;
 mod poller;
 mod relay;
+mod short_connections;
 mod spares;
 mod supervisor;
-mod tuning;
+mod sysctls;
 
 use std::path::PathBuf;
 use std::{env, fs};

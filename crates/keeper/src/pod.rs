@@ -9,8 +9,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use hostlane_ebpf::guard::Guard;
-use hostlane_ebpf::guard::records::{Address, Seat};
-use hostlane_keeper::control::{Finding, PodSpec};
+use hostlane_ebpf::guard::records::{Address, Slot};
+use hostlane_keeper::control::{KeeperEvent, PodSpec};
 use hostlane_kernel::passing;
 use hostlane_wire::KEEPER_SOCKET;
 use hostlane_wire::keeper::{NO, Request, YES};
@@ -22,34 +22,38 @@ use crate::companion::Companion;
 use crate::doorbell::{Doorbell, Doorbells};
 use crate::poller::{Poller, Source};
 use crate::relay::{Progress, Relay};
-use crate::spares::{Mint, Spares};
+use crate::spares::{SocketFactory, Spares};
 
 const TICK: Duration = Duration::from_millis(5);
 /// Connections to the keeper socket that have yet to send their request, and how long they may take.
 const MAX_SILENT_CALLERS: usize = 256;
 const SILENCE: Duration = Duration::from_secs(1);
 /// After this many requests that came to nothing, the thread rests, which caps them at 10,000 a second.
-const FRUITLESS_BURST: u32 = 100;
-const REST: Duration = Duration::from_millis(10);
+const REJECTED_BURST: u32 = 100;
+const PAUSE: Duration = Duration::from_millis(10);
 pub const STACK: usize = 256 * 1024;
 
 pub enum Order {
-    Watch(Seat, Arc<OwnedFd>),
-    Release(Seat),
+    Watch(Slot, Arc<OwnedFd>),
+    Release(Slot),
     /// Take nothing new, and end after the last doorbell and relay.
     Drain,
     Stop,
 }
 
 pub struct PodThread {
-    pub mint: Arc<Mint>,
+    pub factory: Arc<SocketFactory>,
     orders: mpsc::Sender<Order>,
     alarm: Arc<EventFd>,
     thread: JoinHandle<()>,
 }
 
 impl PodThread {
-    pub fn start(spec: &PodSpec, mint: Arc<Mint>, findings: mpsc::Sender<Finding>) -> io::Result<Self> {
+    pub fn start(
+        spec: &PodSpec,
+        factory: Arc<SocketFactory>,
+        events: mpsc::Sender<KeeperEvent>,
+    ) -> io::Result<Self> {
         let alarm = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
         let (orders, received) = mpsc::channel();
         let socket = passing::listen(&spec.directory.join(KEEPER_SOCKET), SocketType::SEQPACKET, 0o666)?;
@@ -57,22 +61,22 @@ impl PodThread {
         poller.watch(&*alarm, Source::Orders)?;
         poller.watch(&socket, Source::Socket)?;
         let pod = Pod {
-            spares: Spares::new(mint.clone()),
+            spares: Spares::new(factory.clone()),
             doorbells: Doorbells::new(&spec.netns)?,
-            guard: mint.guard.clone(),
+            guard: factory.guard.clone(),
             poller,
-            findings,
+            events,
             socket: Some(socket),
             silent: HashMap::new(),
             companions: HashMap::new(),
             relays: HashMap::new(),
             interrupted: Vec::new(),
             next_id: 0,
-            fruitless: (0, Instant::now()),
+            rejected: (0, Instant::now()),
         };
         let heard = alarm.clone();
         let thread = thread::Builder::new().stack_size(STACK).spawn(move || pod.run(&heard, &received))?;
-        Ok(Self { mint, orders, alarm, thread })
+        Ok(Self { factory, orders, alarm, thread })
     }
 
     pub fn order(&self, order: Order) {
@@ -93,18 +97,18 @@ impl PodThread {
 struct Pod {
     guard: Arc<Guard>,
     poller: Poller,
-    findings: mpsc::Sender<Finding>,
+    events: mpsc::Sender<KeeperEvent>,
     /// `None` while draining.
     socket: Option<OwnedFd>,
     silent: HashMap<u32, (UnixStream, Instant)>,
     spares: Spares,
-    companions: HashMap<Seat, Companion>,
+    companions: HashMap<Slot, Companion>,
     doorbells: Doorbells,
     relays: HashMap<u32, Relay>,
     interrupted: Vec<u32>,
     next_id: u32,
     /// How many, since when.
-    fruitless: (u32, Instant),
+    rejected: (u32, Instant),
 }
 
 impl Pod {
@@ -143,13 +147,13 @@ impl Pod {
     /// `false` to stop.
     fn obey(&mut self, order: Order) -> bool {
         match order {
-            Order::Watch(seat, socket) => {
-                self.release(seat);
-                if self.poller.watch(&socket, Source::Companion(seat)).is_ok() {
-                    self.companions.insert(seat, Companion::new(seat, socket));
+            Order::Watch(slot, socket) => {
+                self.release(slot);
+                if self.poller.watch(&socket, Source::Companion(slot)).is_ok() {
+                    self.companions.insert(slot, Companion::new(slot, socket));
                 }
             }
-            Order::Release(seat) => self.release(seat),
+            Order::Release(slot) => self.release(slot),
             Order::Drain => {
                 self.socket = None;
                 self.spares.close();
@@ -160,8 +164,8 @@ impl Pod {
         true
     }
 
-    fn release(&mut self, seat: Seat) {
-        if let Some(companion) = self.companions.remove(&seat) {
+    fn release(&mut self, slot: Slot) {
+        if let Some(companion) = self.companions.remove(&slot) {
             self.poller.forget(&companion.socket);
         }
     }
@@ -172,7 +176,7 @@ impl Pod {
                 let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
                 match self.socket.as_ref().map(|socket| accept_with(socket, flags)) {
                     Some(Ok(caller)) => self.on_caller(caller.into()),
-                    _ => self.note_fruitless(),
+                    _ => self.note_rejected(),
                 }
             }
             Source::Caller(id) => {
@@ -183,14 +187,14 @@ impl Pod {
             }
             Source::Queue { ipv6 } => {
                 if !self.spares.on_request(ipv6) {
-                    self.note_fruitless();
+                    self.note_rejected();
                 }
             }
-            Source::Companion(seat) => {
-                if let Some(companion) = self.companions.get_mut(&seat) {
+            Source::Companion(slot) => {
+                if let Some(companion) = self.companions.get_mut(&slot) {
                     companion.on_ready(&self.guard, &self.poller, &mut self.doorbells);
-                    if std::mem::take(&mut companion.found_brief) {
-                        let _ = self.findings.send(Finding::Brief(seat));
+                    if std::mem::take(&mut companion.found_short_lived) {
+                        let _ = self.events.send(KeeperEvent::ShortConnections(slot));
                     }
                 }
             }
@@ -213,7 +217,7 @@ impl Pod {
         };
         if !request.is_some_and(|request| self.grant(request, &caller).unwrap_or(false)) {
             let _ = passing::send(&caller, &[NO], None);
-            self.note_fruitless();
+            self.note_rejected();
         }
     }
 
@@ -249,7 +253,7 @@ impl Pod {
             companion.on_tick(now, &self.guard, &self.poller, &mut self.doorbells);
         }
         for doorbell in self.doorbells.on_tick(now) {
-            let _ = self.findings.send(Finding::Relayed(doorbell.seat));
+            let _ = self.events.send(KeeperEvent::Relayed(doorbell.slot));
             self.relay(doorbell);
         }
     }
@@ -269,12 +273,12 @@ impl Pod {
         }
     }
 
-    fn note_fruitless(&mut self) {
-        let (count, since) = &mut self.fruitless;
+    fn note_rejected(&mut self) {
+        let (count, since) = &mut self.rejected;
         *count += 1;
-        if *count == FRUITLESS_BURST {
-            thread::sleep(REST.saturating_sub(since.elapsed()));
-            self.fruitless = (0, Instant::now());
+        if *count == REJECTED_BURST {
+            thread::sleep(PAUSE.saturating_sub(since.elapsed()));
+            self.rejected = (0, Instant::now());
         }
     }
 

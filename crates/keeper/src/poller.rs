@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use hostlane_ebpf::guard::records::Seat;
+use hostlane_ebpf::guard::records::Slot;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,7 +13,7 @@ pub enum Source {
     Socket,
     Caller(u32),
     Queue { ipv6: bool },
-    Companion(Seat),
+    Companion(Slot),
     Relay(u32),
 }
 
@@ -24,7 +24,7 @@ impl Source {
             Self::Socket => (1, 0),
             Self::Caller(id) => (2, id),
             Self::Queue { ipv6 } => (3, ipv6.into()),
-            Self::Companion(seat) => (4, u32::from(seat.lane_port()) << 16 | u32::from(seat.index())),
+            Self::Companion(slot) => (4, u32::from(slot.lane_port()) << 16 | u32::from(slot.index())),
             Self::Relay(id) => (5, id),
         };
         kind << 32 | u64::from(detail)
@@ -37,7 +37,7 @@ impl Source {
             1 => Self::Socket,
             2 => Self::Caller(detail),
             3 => Self::Queue { ipv6: detail != 0 },
-            4 => Self::Companion(Seat::new((detail >> 16) as u16, detail as u16)),
+            4 => Self::Companion(Slot::new((detail >> 16) as u16, detail as u16)),
             _ => Self::Relay(detail),
         }
     }
@@ -60,9 +60,9 @@ impl Poller {
     }
 
     /// A companion reports once, and then not until this call.
-    pub fn rearm(&self, companion: impl AsFd, seat: Seat) {
+    pub fn rearm(&self, companion: impl AsFd, slot: Slot) {
         let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT;
-        let _ = self.0.modify(companion, &mut EpollEvent::new(flags, Source::Companion(seat).token()));
+        let _ = self.0.modify(companion, &mut EpollEvent::new(flags, Source::Companion(slot).token()));
     }
 
     /// Closing a descriptor does this only if no other process holds the socket.

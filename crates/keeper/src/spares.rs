@@ -14,12 +14,12 @@ use hostlane_wire::keeper::{LOW_WATER, QUEUE_LENGTH, spare};
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, recv, socketpair};
 
 use crate::poller::{Poller, Source};
-use crate::tuning::Tuning;
+use crate::sysctls::PodSysctls;
 
 /// Makes one pod's spares, within its limit.
-pub struct Mint {
+pub struct SocketFactory {
     pub guard: Arc<Guard>,
-    pub tuning: Tuning,
+    pub sysctls: PodSysctls,
     sandbox: u64,
     max_sockets: AtomicU64,
     source_ports: AtomicU32,
@@ -28,7 +28,7 @@ pub struct Mint {
 }
 
 pub struct Spares {
-    mint: Arc<Mint>,
+    factory: Arc<SocketFactory>,
     /// `AF_INET`, then `AF_INET6`.
     queues: [Option<Queue>; 2],
 }
@@ -38,10 +38,10 @@ struct Queue {
     pod_end: UnixStream,
 }
 
-impl Mint {
+impl SocketFactory {
     pub fn new(spec: &PodSpec, guard: Arc<Guard>) -> Self {
-        let (sandbox, tuning) = (spec.sandbox, Tuning::of(spec.netns.clone()));
-        Self { guard, tuning, sandbox, max_sockets: 0.into(), source_ports: 0.into(), issued: 0.into() }
+        let (sandbox, sysctls) = (spec.sandbox, PodSysctls::of(spec.netns.clone()));
+        Self { guard, sysctls, sandbox, max_sockets: 0.into(), source_ports: 0.into(), issued: 0.into() }
     }
 
     pub fn set_limits(&self, spec: &PodSpec) {
@@ -62,14 +62,14 @@ impl Mint {
     fn make(&self, ipv6: bool) -> Option<OwnedFd> {
         let socket = self.guard.spare(self.sandbox, ipv6, self.source_ports.load(Relaxed)).ok()?;
         self.issued.fetch_add(1, Relaxed);
-        self.tuning.apply(&socket);
+        self.sysctls.apply(&socket);
         Some(socket)
     }
 }
 
 impl Spares {
-    pub fn new(mint: Arc<Mint>) -> Self {
-        Self { mint, queues: [None, None] }
+    pub fn new(factory: Arc<SocketFactory>) -> Self {
+        Self { factory, queues: [None, None] }
     }
 
     /// The end that the pod's processes take spares from.
@@ -104,11 +104,11 @@ impl Spares {
     pub fn fill(&mut self, ipv6: bool) -> io::Result<bool> {
         let Some(queue) = &self.queues[usize::from(ipv6)] else { return Ok(false) };
         let waiting = rustix::io::ioctl_fionread(&queue.pod_end)?;
-        let count = u64::from(QUEUE_LENGTH).saturating_sub(waiting).min(self.mint.allowance());
+        let count = u64::from(QUEUE_LENGTH).saturating_sub(waiting).min(self.factory.allowance());
 
         let mut added = 0;
         while added < count {
-            let Some(socket) = self.mint.make(ipv6) else { break };
+            let Some(socket) = self.factory.make(ipv6) else { break };
             let asks_for_more = added == count.saturating_sub(u64::from(LOW_WATER) + 1);
             let kind = if asks_for_more { spare::REFILL } else { spare::PLAIN };
             passing::send(&queue.keeper_end, &[kind], Some(socket.as_fd()))?;

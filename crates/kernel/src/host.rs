@@ -17,7 +17,7 @@ const CGROUP: &str = "hostlane";
 
 /// Where the guard lives on a node.
 #[derive(Clone, Debug)]
-pub struct Site {
+pub struct GuardPaths {
     pub pins: PathBuf,
     /// The keeper's cgroup in the unified hierarchy.
     pub cgroup: PathBuf,
@@ -25,7 +25,7 @@ pub struct Site {
     pub node_cgroup: PathBuf,
 }
 
-impl Site {
+impl GuardPaths {
     /// Mounts bpffs and makes the keeper's cgroups, where they are missing.
     pub fn prepare() -> io::Result<Self> {
         let bpffs = on_node(BPFFS);

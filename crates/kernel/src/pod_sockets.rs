@@ -18,9 +18,9 @@ use crate::passing;
 pub struct Router(OwnedFd);
 
 impl Router {
-    /// `directory` is the pod's. No step waits for longer than `patience`.
-    pub fn connect(directory: &Path, patience: Duration) -> io::Result<Self> {
-        connect(&directory.join(ROUTER_SOCKET), SocketType::STREAM, patience).map(Self)
+    /// `directory` is the pod's. No step waits for longer than `timeout`.
+    pub fn connect(directory: &Path, timeout: Duration) -> io::Result<Self> {
+        connect(&directory.join(ROUTER_SOCKET), SocketType::STREAM, timeout).map(Self)
     }
 
     pub fn call<R: Message + Default>(
@@ -44,18 +44,18 @@ impl Router {
 }
 
 /// `None` unless the keeper says yes.
-pub fn ask_keeper(directory: &Path, request: Request, patience: Duration) -> Option<Option<OwnedFd>> {
-    let socket = connect(&directory.join(KEEPER_SOCKET), SocketType::SEQPACKET, patience).ok()?;
+pub fn ask_keeper(directory: &Path, request: Request, timeout: Duration) -> Option<Option<OwnedFd>> {
+    let socket = connect(&directory.join(KEEPER_SOCKET), SocketType::SEQPACKET, timeout).ok()?;
     passing::send(&socket, &request.encode(), None).ok()?;
     let (mut answer, mut descriptors) = ([keeper::NO], Vec::new());
     passing::receive(&socket, &mut answer, &mut descriptors).ok()?;
     (answer == [keeper::YES]).then(|| descriptors.pop())
 }
 
-fn connect(path: &Path, kind: SocketType, patience: Duration) -> io::Result<OwnedFd> {
+fn connect(path: &Path, kind: SocketType, timeout: Duration) -> io::Result<OwnedFd> {
     let socket = net::socket_with(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None)?;
     for direction in [Timeout::Send, Timeout::Recv] {
-        set_socket_timeout(&socket, direction, Some(patience))?;
+        set_socket_timeout(&socket, direction, Some(timeout))?;
     }
     net::connect(&socket, &SocketAddrUnix::new(path)?)?;
     Ok(socket)

@@ -20,7 +20,7 @@ use hostlane_kernel::seccomp::Filter;
 use hostlane_wire::pod::{InterceptReply, InterceptRequest};
 use hostlane_wire::{POD_DIR, grpc};
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The command's words, and a null pointer.
 #[derive(Clone, Copy)]
@@ -37,7 +37,7 @@ extern "C" fn main(count: c_int, arguments: *const *const c_char) -> c_int {
     }
     let command = Command(arguments.wrapping_add(1));
     // First, because the filter would trap this connect.
-    let Ok(router) = Router::connect(Path::new(POD_DIR), PATIENCE) else { command.run() };
+    let Ok(router) = Router::connect(Path::new(POD_DIR), TIMEOUT) else { command.run() };
     let (summon, summoned) = mpsc::channel::<()>();
     let standby = thread::Builder::new().spawn(move || summoned.recv().map(|()| command.run()));
 

@@ -48,7 +48,7 @@ reasons! {
     NoListener "no-listener" "no program with the shim listens at the destination",
     ListenerOption "listener-option" "the listener has a socket option that the lane cannot follow",
     ShortConnections "short-connections" "connections to this destination are too short to gain from the lane",
-    PeerHeldBack "peer-held-back" "the destination pod is on the overlay",
+    PeerIneligible "peer-held-back" "the destination pod is on the overlay",
     PeerUnreachable "peer-unreachable" "the destination's router did not answer in time",
     ProbeFailed "probe-failed" "the destination node's lane ports failed a probe",
     AddressFamily "address-family" "the nodes share no address that this socket's family can reach",

@@ -21,9 +21,11 @@ pub enum Question {
     /// Answered by a list of [`Connection`].
     Connections(Filter),
     /// Asked of the client's node, and answered by an [`Explanation`] that lacks the servers' side.
-    Departure { pod: Filter, destination: SocketAddr, protocol: Protocol },
-    /// Asked of the server's node, and answered by an [`Arrival`], or null if no pod has the address.
-    Arrival { client: IpAddr, server: SocketAddr, protocol: Protocol },
+    #[serde(rename = "departure")]
+    ClientSide { pod: Filter, destination: SocketAddr, protocol: Protocol },
+    /// Asked of the server's node, and answered by a [`ServerSide`], or null if no pod has the address.
+    #[serde(rename = "arrival")]
+    ServerSide { client: IpAddr, server: SocketAddr, protocol: Protocol },
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -168,8 +170,8 @@ pub struct Route {
     pub pod: Option<String>,
     /// The node whose router judges ingress.
     pub node: Option<String>,
-    pub egress: Ruling,
-    pub ingress: Option<Ruling>,
+    pub egress: Verdict,
+    pub ingress: Option<Verdict>,
     pub allowed: bool,
     pub path: Path,
     pub reason: Option<Reason>,
@@ -177,7 +179,7 @@ pub struct Route {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "verdict", rename_all = "lowercase")]
-pub enum Ruling {
+pub enum Verdict {
     /// No policy applies.
     Open,
     Allowed {
@@ -190,19 +192,19 @@ pub enum Ruling {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Arrival {
+pub struct ServerSide {
     pub pod: Option<String>,
-    pub ingress: Ruling,
+    pub ingress: Verdict,
     pub reason: Option<Reason>,
 }
 
 impl Route {
     /// Completes the client's half of a route with the server's.
-    pub fn arrive(&mut self, arrival: Option<Arrival>) {
-        let obstacle = arrival.as_ref().map_or(Some(Reason::NotAPod), |arrival| arrival.reason);
-        (self.pod, self.ingress) = arrival.map_or((None, None), |it| (it.pod, Some(it.ingress)));
+    pub fn complete(&mut self, server_side: Option<ServerSide>) {
+        let obstacle = server_side.as_ref().map_or(Some(Reason::NotAPod), |server_side| server_side.reason);
+        (self.pod, self.ingress) = server_side.map_or((None, None), |it| (it.pod, Some(it.ingress)));
         self.allowed =
-            !self.ingress.iter().chain([&self.egress]).any(|it| matches!(it, Ruling::Denied { .. }));
+            !self.ingress.iter().chain([&self.egress]).any(|it| matches!(it, Verdict::Denied { .. }));
         self.reason = if self.allowed { self.reason.or(obstacle) } else { Some(Reason::Denied) };
         self.path = Path::unless(self.reason);
     }

@@ -37,7 +37,7 @@ pub struct LocalPod {
     /// Whether its containers start through the launcher.
     pub seccomp: bool,
     /// Why the pod's annotations or spec keep it on the overlay.
-    pub held_back: Option<Reason>,
+    pub ineligible: Option<Reason>,
     /// Whether it is being deleted, with a grace period of more than a few seconds.
     pub stopping: bool,
 }

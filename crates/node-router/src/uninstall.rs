@@ -4,7 +4,7 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use hostlane_kernel::host::{self, Site};
+use hostlane_kernel::host::{self, GuardPaths};
 use hostlane_model::paths::{Paths, RUN_DIR, STATE_DIR};
 use rustix::fs::{Access, access};
 use rustix::io::Errno;
@@ -39,7 +39,7 @@ pub async fn run(Options { dry_run, cni }: Options) -> Result<()> {
     let outcomes = [
         install::remove(&cni),
         lane::dismantle().context("ending the lane"),
-        Site::remove().context("removing the guard"),
+        GuardPaths::remove().context("removing the guard"),
         network::uninstall().await,
     ];
     let removed = folders.iter().map(|folder| install::remove_path(folder));

@@ -21,17 +21,17 @@ pub struct Companion {
     socket: Hidden,
     /// The keeper has been told to stop ringing.
     direct: AtomicBool,
-    mirrors: [Mirror; MAX_WATCHES],
+    epoll_copies: [EpollCopy; MAX_WATCHES],
 }
 
 /// One of the listener's registrations.
-struct Mirror {
+struct EpollCopy {
     watch: WatchSlot,
     /// The process that registered the companion beside it, or zero.
     added_by: AtomicU32,
 }
 
-impl Mirror {
+impl EpollCopy {
     /// Returns whether the companion is now registered.
     fn add(&self, watch: Watch, companion: Fd) -> bool {
         // Two one-shot registrations would fire twice.
@@ -90,9 +90,11 @@ impl Companion {
     pub fn give_up(&self) -> Option<Fd> {
         self.direct.store(false, Relaxed);
         let (companion, process) = (self.socket.take()?, process::id());
-        for mirror in self.mirrors.iter().filter(|mirror| mirror.added_by.load(Relaxed) == process) {
-            if let Some(watch) = mirror.watch.get() {
-                mirror.remove(watch, companion);
+        for epoll_copy in
+            self.epoll_copies.iter().filter(|epoll_copy| epoll_copy.added_by.load(Relaxed) == process)
+        {
+            if let Some(watch) = epoll_copy.watch.get() {
+                epoll_copy.remove(watch, companion);
             }
         }
         Some(companion)
@@ -105,21 +107,21 @@ impl Companion {
     }
 
     pub fn forget_watches(&self) {
-        self.mirrors.iter().for_each(|mirror| mirror.watch.clear());
+        self.epoll_copies.iter().for_each(|epoll_copy| epoll_copy.watch.clear());
     }
 
     pub fn record(&self, watch: Watch) {
-        if let Some(mirror) = self.mirror_in(watch.epoll).or_else(|| self.vacant_mirror()) {
-            mirror.watch.set(watch);
+        if let Some(epoll_copy) = self.epoll_copy_in(watch.epoll).or_else(|| self.vacant_epoll_copy()) {
+            epoll_copy.watch.set(watch);
         }
     }
 
-    fn mirror_in(&self, epoll: Fd) -> Option<&Mirror> {
-        self.mirrors.iter().find(|mirror| mirror.watch.is_for(epoll))
+    fn epoll_copy_in(&self, epoll: Fd) -> Option<&EpollCopy> {
+        self.epoll_copies.iter().find(|epoll_copy| epoll_copy.watch.is_for(epoll))
     }
 
-    fn vacant_mirror(&self) -> Option<&Mirror> {
-        self.mirrors.iter().find(|mirror| mirror.watch.reserve())
+    fn vacant_epoll_copy(&self) -> Option<&EpollCopy> {
+        self.epoll_copies.iter().find(|epoll_copy| epoll_copy.watch.reserve())
     }
 
     /// Does to the companion what the program has just done to its listener.
@@ -127,9 +129,9 @@ impl Companion {
         if operation != libc::EPOLL_CTL_DEL {
             self.record(watch);
         }
-        let mirror = self.mirror_in(watch.epoll);
-        if let (libc::EPOLL_CTL_DEL, Some(mirror)) = (operation, mirror) {
-            mirror.watch.clear();
+        let epoll_copy = self.epoll_copy_in(watch.epoll);
+        if let (libc::EPOLL_CTL_DEL, Some(epoll_copy)) = (operation, epoll_copy) {
+            epoll_copy.watch.clear();
         }
         let Some(companion) = self.get() else { return };
         if operation != libc::EPOLL_CTL_ADD {
@@ -137,7 +139,7 @@ impl Companion {
         }
         if operation != libc::EPOLL_CTL_DEL
             && is_non_blocking(listener)
-            && mirror.is_some_and(|mirror| mirror.add(watch, companion))
+            && epoll_copy.is_some_and(|epoll_copy| epoll_copy.add(watch, companion))
             && !self.direct.load(Relaxed)
         {
             self.announce(companion);
@@ -147,14 +149,18 @@ impl Companion {
     /// Registers the companion wherever the listener is, and asks the keeper to stop ringing. Returns
     /// false if the companion is no longer the listener's.
     pub fn offer_direct(&self, listener: Fd) -> bool {
-        let watched = self.mirrors.iter().any(|mirror| mirror.watch.get().is_some_and(|w| !w.is_one_shot()));
+        let watched = self
+            .epoll_copies
+            .iter()
+            .any(|epoll_copy| epoll_copy.watch.get().is_some_and(|w| !w.is_one_shot()));
         if !watched || self.unchecked().is_none() || !is_non_blocking(listener) {
             return true;
         }
         let Some(companion) = self.get() else { return false };
         let mut registered = false;
-        for mirror in &self.mirrors {
-            registered |= mirror.confirmed(listener).is_some_and(|watch| mirror.add(watch, companion));
+        for epoll_copy in &self.epoll_copies {
+            registered |=
+                epoll_copy.confirmed(listener).is_some_and(|watch| epoll_copy.add(watch, companion));
         }
         !registered || self.announce(companion)
     }

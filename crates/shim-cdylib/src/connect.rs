@@ -11,7 +11,7 @@ use hostlane_wire::options::{self, Options, Socket as _};
 use crate::next::{Call, Outcome};
 use crate::socket::{self, History, Socket};
 use crate::sys::{Errno, Fd, Owned};
-use crate::{board, node, spares, time};
+use crate::{hints_file, node, spares, time};
 
 pub fn connect(call: &Call) -> Outcome {
     let Some(socket) = socket::begin_connecting(call.fd(0)) else { return connect_again(call) };
@@ -35,7 +35,7 @@ fn move_to_lane(call: &Call, socket: &Socket) -> Option<c_int> {
     let (fd, address) = (call.fd(0), address(call)?);
     let destination = Endpoint::parse(address).filter(|destination| destination.ipv6 == socket.is_ipv6())?;
     let hooked = Hooked { fd, address, destination, socket, known: Cell::new(None) };
-    let spare = connect::begin(&hooked, board::open()?, destination)?;
+    let spare = connect::begin(&hooked, hints_file::open()?, destination)?;
     let (history, flags) = hooked.known.get()?;
     if flags & libc::O_NONBLOCK == 0 {
         spare.set_status_flags(flags).ok()?;

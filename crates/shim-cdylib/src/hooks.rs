@@ -112,7 +112,7 @@ fn on_setsockopt(call: &Call) -> Outcome {
     if result.is_ok() {
         socket::note_option(call.fd(0), call.int(1), call.int(2));
         if socket::may_listen(call.fd(0)) {
-            listener::mirror_option(call);
+            listener::copy_option(call);
         }
     }
     result.into()

@@ -9,10 +9,10 @@
 #![allow(unsafe_code)]
 
 mod accept;
-mod board;
 mod companion;
 mod connect;
 mod hidden;
+mod hints_file;
 mod hooks;
 mod imports;
 mod listener;

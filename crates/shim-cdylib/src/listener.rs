@@ -137,7 +137,7 @@ pub fn shutdown(call: &Call) -> Outcome {
     result.into()
 }
 
-pub fn mirror_option(call: &Call) {
+pub fn copy_option(call: &Call) {
     let Some(listener) = Listener::at(call.fd(0)) else { return };
     let option = Options::of(call.int(1), call.int(2)).inherited();
     let before = Options(listener.options.fetch_or(option.0, Relaxed));

@@ -12,9 +12,9 @@ use prost::Message;
 use crate::sys::{Fd, Owned};
 use crate::time::{Backoff, Deadline};
 
-const PATIENCE: u64 = 250;
+const TIMEOUT: u64 = 250;
 /// A connection whose claim is given up is relayed for as long as it lasts.
-const CLAIM_PATIENCE: u64 = 1000;
+const CLAIM_TIMEOUT: u64 = 1000;
 
 pub static HINTS: PodFile = PodFile::new(hostlane_wire::HINTS_FILE);
 static ROUTER: PodFile = PodFile::new(hostlane_wire::ROUTER_SOCKET);
@@ -88,7 +88,7 @@ fn call_router<R: Message + Default>(
     let router = ROUTER.connect(libc::SOCK_STREAM)?;
     router.send(grpc::Request::new(path, message)?.as_bytes(), attachment).ok()?;
 
-    let deadline = Deadline::after(PATIENCE);
+    let deadline = Deadline::after(TIMEOUT);
     let (mut reply, mut descriptor, mut buffer) = (grpc::Reply::default(), None, [0; 256]);
     loop {
         deadline.wait_for(*router)?;
@@ -110,14 +110,14 @@ pub enum Answer {
 /// `None` if the keeper is away.
 pub fn ask_keeper(request: keeper::Request) -> Option<Answer> {
     let keeper = (!KEEPER_STALLED.is_active()).then(|| KEEPER.connect(libc::SOCK_SEQPACKET))??;
-    let mut patience = PATIENCE;
+    let mut timeout = TIMEOUT;
     if let keeper::Request::Claim { .. } = request {
         // With no number free for it, the kernel would drop the connection in the answer.
         keeper.duplicate_from(libc::STDERR_FILENO + 1).ok()?;
-        patience = CLAIM_PATIENCE;
+        timeout = CLAIM_TIMEOUT;
     }
     keeper.send(&request.encode(), None).ok()?;
-    if Deadline::after(patience).wait_for(*keeper).is_none() {
+    if Deadline::after(timeout).wait_for(*keeper).is_none() {
         KEEPER_STALLED.start();
         // From here the keeper's answer fails, so it keeps a connection that would be lost in it.
         keeper.shut_down();

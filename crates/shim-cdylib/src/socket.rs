@@ -19,7 +19,7 @@ mod stage {
     /// Never connected, and the shim knows all that was done to it.
     pub const FRESH: u8 = 1;
     /// Never connected, but in some way that a swap would break.
-    pub const ENTANGLED: u8 = 2;
+    pub const UNSWAPPABLE: u8 = 2;
     /// Dialled or accepted, on either path.
     pub const CONNECTION: u8 = 3;
 }
@@ -108,7 +108,7 @@ pub fn begin_connecting(fd: Fd) -> Option<&'static Socket> {
 
 pub fn keep_on_overlay(fd: Fd) {
     if let Some(socket) = get(fd) {
-        socket.advance(stage::FRESH, stage::ENTANGLED);
+        socket.advance(stage::FRESH, stage::UNSWAPPABLE);
     }
 }
 

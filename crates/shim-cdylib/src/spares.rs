@@ -8,7 +8,7 @@ use crate::node::{self, Answer};
 use crate::sys::{self, Errno, Fd, Owned};
 use crate::time::{Backoff, Deadline};
 
-const REFILL_PATIENCE: u64 = 100;
+const REFILL_TIMEOUT: u64 = 100;
 
 /// For `AF_INET`, then `AF_INET6`.
 static QUEUES: [Hidden; 2] = [const { Hidden::new() }; 2];
@@ -67,7 +67,7 @@ fn pop(queue: Fd) -> Result<Option<Owned>, Trouble> {
             }
             Err(Errno(libc::EAGAIN)) => {
                 let _ = ask_for_more();
-                let deadline = deadline.get_or_insert_with(|| Deadline::after(REFILL_PATIENCE));
+                let deadline = deadline.get_or_insert_with(|| Deadline::after(REFILL_TIMEOUT));
                 deadline.wait_for(queue).ok_or(Trouble::Stalled)?;
             }
             _ => return Err(Trouble::Closed),

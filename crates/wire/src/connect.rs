@@ -3,7 +3,7 @@
 use core::ffi::c_int;
 
 use crate::address::Endpoint;
-use crate::hints::{Board, Hint};
+use crate::hints::{Hint, Hints};
 use crate::options::{Options, Socket};
 
 /// How the guard refuses a connect that has no grant: with an errno that no system call returns by itself.
@@ -27,13 +27,13 @@ pub trait Connect {
 }
 
 /// A host socket whose handshake has begun. `None` is the overlay, and leaves the program's socket as it was.
-pub fn begin<C: Connect>(call: &C, board: Board<'_>, destination: Endpoint) -> Option<C::Spare> {
-    let hint = board.covers(destination).then(|| board.hint(destination, || call.second()))?;
+pub fn begin<C: Connect>(call: &C, hints: Hints<'_>, destination: Endpoint) -> Option<C::Spare> {
+    let hint = hints.covers(destination).then(|| hints.hint(destination, || call.second()))?;
     if matches!(hint, Some(Hint::Overlay { .. })) {
         return None;
     }
     let (socket, options) = call.socket()?;
-    let suits = socket.netns_cookie()? == board.netns_cookie()
+    let suits = socket.netns_cookie()? == hints.netns_cookie()
         && options.suit_a_client(socket, destination)
         && call.is_swappable();
     if !suits || hint.is_none() && !call.dial() {

@@ -1,4 +1,4 @@
-//! The hint board: the router's recent answers, in a file that a pod maps read-only.
+//! The hints file: the router's recent answers, in a file that a pod maps read-only.
 //!
 //! It spares a connect that will stay on the overlay both a host socket and a call. A wrong hint costs
 //! only time, since the guard decides.
@@ -16,10 +16,10 @@ pub const SIZE: usize = WORDS * 8;
 pub const OPEN_WORD: usize = 0;
 /// The word that holds the `SO_NETNS_COOKIE` of the pod's own network namespace.
 pub const NETNS_WORD: usize = 1;
-/// The first word of [`SPANS`] address spans, outside which nothing is a pod or a Service. Each is four
+/// The first word of [`RANGES`] address ranges, outside which nothing is a pod or a Service. Each is four
 /// words: the high and low halves of its first address, then of its last, IPv6 or IPv4-mapped.
-pub const SPANS_WORD: usize = 8;
-pub const SPANS: usize = 4;
+pub const RANGES_WORD: usize = 8;
+pub const RANGES: usize = 4;
 pub const FIRST_SLOT: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +30,7 @@ pub enum Hint {
     Overlay { until: u32 },
 }
 
-/// A destination's place on the board: either of two words, so that two busy ones seldom evict each other.
+/// A destination's place on the hints file: either of two words, so that two busy ones seldom evict each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slot {
     pub words: [usize; 2],
@@ -63,14 +63,14 @@ impl Slot {
     }
 }
 
-/// The board as its readers see it.
+/// The hints file as its readers see it.
 #[derive(Clone, Copy)]
-pub struct Board<'a>(&'a [AtomicU64; WORDS]);
+pub struct Hints<'a>(&'a [AtomicU64; WORDS]);
 
-impl<'a> Board<'a> {
+impl<'a> Hints<'a> {
     /// `None` unless the pod may take the lane.
     pub fn open(words: &'a [AtomicU64; WORDS]) -> Option<Self> {
-        Some(Self(words)).filter(|board| board.word(OPEN_WORD) != 0)
+        Some(Self(words)).filter(|hints| hints.word(OPEN_WORD) != 0)
     }
 
     pub fn netns_cookie(self) -> u64 {
@@ -81,8 +81,8 @@ impl<'a> Board<'a> {
     pub fn covers(self, destination: Endpoint) -> bool {
         let address = |index| u128::from(self.word(index)) << 64 | u128::from(self.word(index + 1));
         !destination.address.is_unspecified()
-            && (0..SPANS)
-                .map(|span| SPANS_WORD + 4 * span)
+            && (0..RANGES)
+                .map(|range| RANGES_WORD + 4 * range)
                 .any(|first| (address(first)..=address(first + 2)).contains(&destination.address.to_bits()))
     }
 

@@ -22,7 +22,7 @@ pub const POD_DIR: &str = "/.hostlane";
 pub const ROUTER_SOCKET: &str = "router.sock";
 /// In that directory: the keeper's socket, which speaks [`keeper`].
 pub const KEEPER_SOCKET: &str = "keeper.sock";
-/// In that directory: the [`hints`] board.
+/// In that directory: the [`hints`] hints file.
 pub const HINTS_FILE: &str = "hints.v1";
 
 /// The `SO_MARK` of a doorbell, which the connection that the program accepts inherits.

@@ -62,26 +62,26 @@ pub type Outcome = Result<Connection, String>;
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
     pub address: SocketAddr,
-    pub patience: Duration,
+    pub timeout: Duration,
     pub udp: bool,
     pub blocking: bool,
 }
 
 impl From<SocketAddr> for Target {
     fn from(address: SocketAddr) -> Self {
-        Self { address, patience: Duration::from_secs(10), udp: false, blocking: false }
+        Self { address, timeout: Duration::from_secs(10), udp: false, blocking: false }
     }
 }
 
 impl Target {
     /// For a connection that may well be dropped.
     pub fn hasty(address: SocketAddr) -> Self {
-        Self { patience: Duration::from_millis(500), ..address.into() }
+        Self { timeout: Duration::from_millis(500), ..address.into() }
     }
 
     /// The arguments of `echo.dial`.
     pub fn to_json(self) -> Value {
-        let (host, port, seconds) = (self.address.ip(), self.address.port(), self.patience.as_secs_f64());
+        let (host, port, seconds) = (self.address.ip(), self.address.port(), self.timeout.as_secs_f64());
         json!({"host": host, "port": port, "seconds": seconds, "udp": self.udp, "blocking": self.blocking})
     }
 }

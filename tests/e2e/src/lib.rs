@@ -29,4 +29,4 @@ pub use ongoing::{Crowd, Held, Traffic, TrafficReport};
 pub use pod::{INTERCEPT, LAUNCHER, MODE, Pod, PodSpec, Process, TOOLBOX, node_shell, pod};
 pub use release::{Release, Undo};
 pub use serde_json::{Value, json};
-pub use wait::{PATIENCE, check, eventually, in_parallel, within};
+pub use wait::{TIMEOUT, check, eventually, in_parallel, within};

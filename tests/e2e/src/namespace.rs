@@ -217,7 +217,7 @@ impl Namespace {
     pub fn delete_pods(&self, selector: &str) {
         let pods = self.path(&format!("pods?labelSelector={selector}"));
         api::delete(&pods);
-        crate::wait::within(3 * crate::PATIENCE, "pods to go", || {
+        crate::wait::within(3 * crate::TIMEOUT, "pods to go", || {
             let left = api::list(&pods).len();
             check(left == 0, format_args!("{left} are left"))
         });

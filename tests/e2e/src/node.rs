@@ -9,7 +9,7 @@ use crate::agent::Module;
 use crate::cluster::Component;
 use crate::pod::Pod;
 use crate::release::Undo;
-use crate::wait::{PATIENCE, check, within};
+use crate::wait::{TIMEOUT, check, within};
 
 static NODE: Module = Module { name: "node", source: include_str!("agent/node.py"), imports: &[] };
 
@@ -33,7 +33,7 @@ impl Pod {
     /// Waits until the node holds no more of anything than it did.
     #[track_caller]
     pub fn await_inventory(&self, before: &Inventory) {
-        within(3 * PATIENCE, &format!("{} to hold no more than before", self.name), || {
+        within(3 * TIMEOUT, &format!("{} to hold no more than before", self.name), || {
             let grown = self.inventory().into_iter().filter_map(|(name, now)| {
                 let was = before.get(&name).copied().unwrap_or(0);
                 (now > was).then(|| format!("{name}: from {was} to {now}"))

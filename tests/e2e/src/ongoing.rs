@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::agent::{ECHO, Module};
 use crate::connection::{Connection, Path, Target};
 use crate::pod::Pod;
-use crate::wait::PATIENCE;
+use crate::wait::TIMEOUT;
 
 static HELD: Module = Module { name: "held", source: include_str!("agent/held.py"), imports: &[&ECHO] };
 static TRAFFIC: Module =
@@ -51,7 +51,7 @@ impl<'a> Held<'a> {
         end.call(
             &HELD,
             "events",
-            json!({"name": self.name, "count": count, "seconds": PATIENCE.as_secs() / 3}),
+            json!({"name": self.name, "count": count, "seconds": TIMEOUT.as_secs() / 3}),
         )
     }
 

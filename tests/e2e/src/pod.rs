@@ -12,7 +12,7 @@ use crate::api::{self, items, text};
 use crate::cluster::{any_address, nodes};
 use crate::command::Output;
 use crate::connection::Path;
-use crate::wait::{PATIENCE, check, eventually, within};
+use crate::wait::{TIMEOUT, check, eventually, within};
 
 pub const TOOLBOX: &str = "hostlane.test/toolbox:dev";
 pub const MODE: &str = "hostlane.io/mode";
@@ -118,7 +118,7 @@ impl Pod {
     /// Finds a pod that exists, or soon will.
     #[track_caller]
     pub fn await_ready(namespace: &str, name: &str) -> Self {
-        let addresses = within(3 * PATIENCE, &format!("pod {namespace}/{name} to be ready"), || {
+        let addresses = within(3 * TIMEOUT, &format!("pod {namespace}/{name} to be ready"), || {
             let object =
                 api::get(&format!("/api/v1/namespaces/{namespace}/pods/{name}")).ok_or("no such pod")?;
             let addresses = items(&object["status"]["podIPs"]);
@@ -204,7 +204,7 @@ impl Pod {
 
     #[track_caller]
     pub fn run(&self, argv: &[&str]) -> Output {
-        self.start(argv).finish(2 * PATIENCE)
+        self.start(argv).finish(2 * TIMEOUT)
     }
 
     /// The standard output of a shell script, every command of which must succeed.
@@ -249,9 +249,9 @@ impl Process<'_> {
         self.pod.call(&PROGRAMS, "send_signal", json!({"pid": self.pid, "name": name}))
     }
 
-    /// Waits for it to end, and kills it if it takes longer than `patience`.
+    /// Waits for it to end, and kills it if it takes longer than `timeout`.
     #[track_caller]
-    pub fn finish(self, patience: Duration) -> Output {
-        self.pod.call(&PROGRAMS, "finish", json!({"pid": self.pid, "seconds": patience.as_secs_f64()}))
+    pub fn finish(self, timeout: Duration) -> Output {
+        self.pod.call(&PROGRAMS, "finish", json!({"pid": self.pid, "seconds": timeout.as_secs_f64()}))
     }
 }

@@ -3,21 +3,21 @@
 use std::time::{Duration, Instant};
 
 /// Generous, because it is only ever spent by a test that fails.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Retries until `attempt` succeeds. Its last error says what was seen instead.
 #[track_caller]
 pub fn eventually<T>(what: &str, attempt: impl FnMut() -> Result<T, String>) -> T {
-    within(PATIENCE, what, attempt)
+    within(TIMEOUT, what, attempt)
 }
 
 #[track_caller]
-pub fn within<T>(patience: Duration, what: &str, mut attempt: impl FnMut() -> Result<T, String>) -> T {
+pub fn within<T>(timeout: Duration, what: &str, mut attempt: impl FnMut() -> Result<T, String>) -> T {
     let began = Instant::now();
     loop {
         match attempt() {
             Ok(value) => return value,
-            Err(seen) if began.elapsed() > patience => panic!("waited {patience:?} for {what}: {seen}"),
+            Err(seen) if began.elapsed() > timeout => panic!("waited {timeout:?} for {what}: {seen}"),
             Err(_) => {
                 let pause = began.elapsed() / 8;
                 std::thread::sleep(pause.clamp(Duration::from_millis(10), Duration::from_secs(1)));

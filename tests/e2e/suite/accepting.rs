@@ -127,7 +127,7 @@ fn a_connection_that_the_keeper_holds_ends_with_an_error_when_the_keeper_dies() 
 
     shell.signal("hostlane-keeper", "KILL");
     relayed.assert_cut();
-    let waiting = waiting.finish(PATIENCE);
+    let waiting = waiting.finish(TIMEOUT);
     assert!(waiting.stderr.contains("ConnectionResetError"), "{waiting:?}");
 }
 

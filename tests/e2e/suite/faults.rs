@@ -117,7 +117,7 @@ fn with_the_router_away_a_flushed_firewall_lets_nothing_denied_through() {
     let (node, address) = (&scene.shells[1], scene.server.at(80));
     let lane = Held::open(&scene.client, &scene.server, address, Path::Lane);
     let intrusion =
-        Traffic::short(&scene.stranger, Target { patience: Duration::from_millis(20), ..address.into() });
+        Traffic::short(&scene.stranger, Target { timeout: Duration::from_millis(20), ..address.into() });
     for is_away in [false, true] {
         let _resume = Undo::by(|| node.signal("hostlane-router", "CONT"));
         node.signal("hostlane-router", if is_away { "STOP" } else { "CONT" });

@@ -122,7 +122,7 @@ fn no_connection_outlives_any_of_a_hundred_denials_under_constant_reconnecting()
         test.pods([pod("server").on(1), pod("lane"), pod("overlay").path(Path::Overlay)]);
     server.serve(80);
     let clients = [(&lane, true), (&overlay, false)];
-    let target = Target { patience: Duration::from_millis(80), ..server.at(80).into() };
+    let target = Target { timeout: Duration::from_millis(80), ..server.at(80).into() };
     in_parallel(clients, |(client, _)| {
         client.call::<()>(&FLIPS, "start", json!({"target": target.to_json()}))
     });

@@ -94,7 +94,7 @@ fn a_blocking_connect_gets_past_a_backend_that_denies_it_as_on_the_overlay() {
     await_backends(&lane, service, &[("shut", Path::Lane), ("open", Path::Lane)]);
     test.policy("shut", json!({"podSelector": {"matchLabels": {"pod": "shut"}}}));
     lane.await_failure(shut.at(8080), "ETIMEDOUT");
-    let target = Target { blocking: true, patience: Duration::from_secs(8), ..service.into() };
+    let target = Target { blocking: true, timeout: Duration::from_secs(8), ..service.into() };
     for reached in in_parallel([&lane, &overlay], |client| client.probe([target; 60])) {
         // With four tries, one in sixteen fails. With one, every other would.
         assert!(reached.iter().flatten().count() >= 45, "{reached:?}");
@@ -192,7 +192,7 @@ fn a_rolling_update_under_load_fails_no_more_connections_than_on_the_overlay() {
             "strategy": {"rollingUpdate": {"maxSurge": 2, "maxUnavailable": 1}},
             "template": {"metadata": {"labels": template["metadata"]["labels"]}, "spec": template["spec"]},
         }}));
-        within(2 * PATIENCE, "the rollout", || {
+        within(2 * TIMEOUT, "the rollout", || {
             let pods = api::list(&test.path("pods?labelSelector=app=echo"));
             let current = pods
                 .iter()

@@ -29,7 +29,7 @@ fn memory_descriptors_and_maps_stay_flat_under_connections_and_pod_churn() {
         );
         in_parallel(&passers, |passer| server.await_path(passer.at(80), Path::Lane));
         test.delete_pods("role=passer");
-        let report = load.finish(3 * PATIENCE).success();
+        let report = load.finish(3 * TIMEOUT).success();
         assert!(report.contains("Failed requests:        0\n"), "{report}");
     };
     let memory = || shells.each_ref().map(|shell| PROGRAMS.map(|program| shell.usage(program).memory));

@@ -102,13 +102,13 @@ mod tests {
     use super::*;
 
     /// Ten times a connection's lifetime, for a busy machine.
-    const PATIENCE: Duration = Duration::from_secs(10);
+    const TIMEOUT: Duration = Duration::from_secs(10);
 
     #[test]
     fn a_request_that_stalls_is_dropped() {
         with_server(async |mut stream| {
             stream.write_all(&requests()[0][..40]).await.unwrap();
-            assert!(!crate::shim_reply(&tokio::time::timeout(PATIENCE, drain(stream)).await.unwrap()));
+            assert!(!crate::shim_reply(&tokio::time::timeout(TIMEOUT, drain(stream)).await.unwrap()));
         });
     }
 

@@ -121,7 +121,7 @@ fn pod(pod: Pod) -> Result<view::LocalPod, Malformed> {
         limits,
         seccomp: pod.seccomp,
         stopping: pod.stopping,
-        held_back: pod.held_back.map(Reason::from),
+        ineligible: pod.ineligible.map(Reason::from),
     })
 }
 
@@ -162,7 +162,7 @@ fn port(port: Port) -> Result<Option<policy::Port>, Malformed> {
 }
 
 fn service_port(port: ServicePort) -> Result<service::ServicePort, Malformed> {
-    let backends = match port.held_back {
+    let backends = match port.ineligible {
         Some(label) => Err(Reason::from(label)),
         None => Ok(each(port.backends, endpoint)?),
     };

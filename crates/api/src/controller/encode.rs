@@ -121,7 +121,7 @@ impl From<&view::LocalPod> for Pod {
             name: pod.name.clone(),
             policies: pod.policies.iter().map(ToString::to_string).collect(),
             ports: ports.collect(),
-            held_back: pod.held_back.map(|reason| reason.label().into()),
+            ineligible: pod.ineligible.map(|reason| reason.label().into()),
             egress_bandwidth: limits.egress_bandwidth,
             ingress_bandwidth: limits.ingress_bandwidth,
             connection_bandwidth: limits.connection_bandwidth,
@@ -190,7 +190,7 @@ impl From<&service::ServicePort> for ServicePort {
         Self {
             name: port.name.clone(),
             backends: port.backends.iter().flatten().map(|&backend| backend.into()).collect(),
-            held_back: port.backends.as_ref().err().map(|reason| reason.label().into()),
+            ineligible: port.backends.as_ref().err().map(|reason| reason.label().into()),
         }
     }
 }

@@ -11,7 +11,7 @@ use std::{panic, thread};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Namespace {
     network: File,
@@ -63,8 +63,8 @@ impl Namespace {
 
     pub fn connect(&self, to: impl Into<SocketAddr>) -> io::Result<TcpStream> {
         let to = to.into();
-        let stream = self.enter(|| TcpStream::connect_timeout(&to, PATIENCE))?;
-        stream.set_read_timeout(Some(PATIENCE)).map(|()| stream)
+        let stream = self.enter(|| TcpStream::connect_timeout(&to, TIMEOUT))?;
+        stream.set_read_timeout(Some(TIMEOUT)).map(|()| stream)
     }
 }
 
@@ -74,7 +74,7 @@ fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
 
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !holds() {
         assert!(Instant::now() < deadline, "timed out waiting until {what}");
         thread::sleep(Duration::from_millis(20));

@@ -171,10 +171,10 @@ fn check_notices_each_kind_of_damage() {
         ("ip route del default", "default route of 10."),
         ("ip -6 neigh del fe80::1 dev eth0", "neighbour"),
     ];
-    for (index, (damage, complaint)) in damages.into_iter().enumerate() {
+    for (index, (damage, warning)) in damages.into_iter().enumerate() {
         let pod = node.pod(&format!("p{index}"));
         pod.host.sh(damage);
-        assert_error(check(&node, &pod), 103, complaint);
+        assert_error(check(&node, &pod), 103, warning);
     }
     let pod = node.pod("last");
     assert_error(node.call("CHECK", &pod, json!({"prevResult": {}})), 103, "prevResult");

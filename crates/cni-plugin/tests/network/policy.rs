@@ -16,7 +16,7 @@ use proptest::sample::{select, subsequence};
 use proptest::test_runner::{RngSeed, TestRunner};
 
 use crate::cluster::{Cluster, FAMILIES, OUTSIDE, Pod, underlay};
-use crate::namespace::{Namespace, PATIENCE, eventually};
+use crate::namespace::{Namespace, TIMEOUT, eventually};
 use crate::overlay::two_pods;
 use crate::probe::{Probe, Servers};
 
@@ -208,7 +208,7 @@ fn a_connection_that_has_lost_data_to_the_new_rules_is_reset_at_the_other_end_to
         ends[node].write_all(b"lost").unwrap();
         isolate(&cluster, &pods[node], direction, Vec::new());
         for mut end in ends {
-            end.set_read_timeout(Some(PATIENCE)).unwrap();
+            end.set_read_timeout(Some(TIMEOUT)).unwrap();
             let error = end.read(&mut [0]).unwrap_err().kind();
             assert!(matches!(error, ErrorKind::ConnectionReset | ErrorKind::ConnectionAborted), "{error}");
         }
@@ -237,7 +237,7 @@ fn a_change_cuts_both_ends_of_forbidden_connections_and_no_others() {
         cluster.change(|state| state.view.groups.clear());
         assert_eq!(rules(), before, "a change of membership rewrote rules");
         for mut end in doomed.into_iter().flatten() {
-            end.set_read_timeout(Some(PATIENCE)).unwrap();
+            end.set_read_timeout(Some(TIMEOUT)).unwrap();
             let error = end.read(&mut [0]).unwrap_err();
             assert!(
                 matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::ConnectionReset),
@@ -318,7 +318,7 @@ fn icmp_errors_reach_an_isolated_pod_about_its_allowed_flows() {
     }
     for family in FAMILIES {
         let socket = pods[0].host.enter(|| UdpSocket::bind((pods[0].address(family), 0)).unwrap());
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket.connect((pods[1].address(family), 53)).unwrap();
         socket.send(b"?").unwrap();
         assert_eq!(socket.recv(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionRefused);

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use hostlane_model::policy::Protocol;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, ipproto};
 
-use crate::namespace::{Namespace, PATIENCE};
+use crate::namespace::{Namespace, TIMEOUT};
 
 /// Numbers SCTP probes, so that each is a new association.
 static ASSOCIATIONS: AtomicU16 = AtomicU16::new(0);
@@ -101,7 +101,7 @@ impl Servers {
             };
             sent.iter().filter(|sent| passed(sent) != sent.0.passes).map(|sent| sent.0).collect::<Vec<_>>()
         };
-        let deadline = Instant::now() + PATIENCE / 4;
+        let deadline = Instant::now() + TIMEOUT / 4;
         while survey().iter().any(|probe| probe.passes) && Instant::now() < deadline {}
         let describe = |probe: &Probe| {
             let outcome = if probe.passes { "was stopped" } else { "got through" };

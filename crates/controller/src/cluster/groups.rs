@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use hostlane_model::policy::{GroupId, Member, NamedPorts};
 use hostlane_model::view::{Change, PolicyName};
 
-use super::selector::{Anchor, Index, Selection};
+use super::selector::{Index, IndexKey, Selection};
 
 #[derive(Debug)]
 pub(super) struct Group {
@@ -37,7 +37,7 @@ impl Groups {
             GroupId(self.last_id)
         });
         let group = self.groups.entry(id).or_insert_with(|| {
-            self.index.insert(selection.anchors(), &id);
+            self.index.insert(selection.index_keys(), &id);
             Group {
                 selection: selection.clone(),
                 governed_by: BTreeSet::new(),
@@ -54,7 +54,7 @@ impl Groups {
         entry.get_mut().uses -= 1;
         if entry.get().uses == 0 {
             let group = entry.remove();
-            self.index.remove(group.selection.anchors(), &id);
+            self.index.remove(group.selection.index_keys(), &id);
             self.ids.remove(&group.selection);
             self.touched.remove(&id);
         }
@@ -68,8 +68,8 @@ impl Groups {
         self.groups.len()
     }
 
-    pub fn candidates(&self, anchors: Vec<Anchor>) -> impl Iterator<Item = (GroupId, &Group)> {
-        self.index.find(anchors).into_iter().map(|id| (*id, &self.groups[id]))
+    pub fn candidates(&self, index_keys: Vec<IndexKey>) -> impl Iterator<Item = (GroupId, &Group)> {
+        self.index.find(index_keys).into_iter().map(|id| (*id, &self.groups[id]))
     }
 
     /// Counts one pod into a group, or out of it.

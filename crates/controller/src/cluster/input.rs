@@ -52,7 +52,7 @@ pub struct Pod {
     pub ports: NamedPorts,
     pub status_addresses: Vec<IpAddr>,
     /// Why its spec keeps it on the overlay.
-    pub held_back: Option<Reason>,
+    pub ineligible: Option<Reason>,
     pub stopping: bool,
 }
 
@@ -95,7 +95,7 @@ pub struct Service {
     pub ports: BTreeMap<String, u16>,
     /// `internalTrafficPolicy: Local`.
     pub node_local: bool,
-    pub held_back: Option<Reason>,
+    pub ineligible: Option<Reason>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -29,9 +29,9 @@ pub struct Cluster {
     policies: policies::Policies,
     services: services::Services,
     subscriptions: subscriptions::Subscriptions,
-    complaints: Vec<Complaint>,
+    warnings: Vec<Warning>,
     /// The objects that could not be read, or are too large.
-    refused: HashMap<(Kind, Key), Complaint>,
+    refused: HashMap<(Kind, Key), Warning>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,19 +59,19 @@ pub struct Subject {
 
 /// What is wrong with an object, reported once.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Complaint {
+pub struct Warning {
     pub subject: Subject,
     pub reason: &'static str,
     pub message: String,
 }
 
 impl Subject {
-    fn complaint(&self, reason: &'static str, message: String) -> Complaint {
-        Complaint { subject: self.clone(), reason, message }
+    fn warning(&self, reason: &'static str, message: String) -> Warning {
+        Warning { subject: self.clone(), reason, message }
     }
 
-    fn refusal(&self, message: String) -> Complaint {
-        self.complaint("ObjectRefused", message)
+    fn refusal(&self, message: String) -> Warning {
+        self.warning("ObjectRefused", message)
     }
 }
 
@@ -117,7 +117,7 @@ impl Cluster {
         let refusal = cause.map(|cause| subject.refusal(cause));
         let key = (subject.kind, subject.key);
         if self.refused.remove(&key) != refusal {
-            self.complaints.extend(refusal.clone());
+            self.warnings.extend(refusal.clone());
         }
         self.refused.extend(refusal.map(|refusal| (key, refusal)));
     }
@@ -138,7 +138,7 @@ impl Cluster {
         ]
     }
 
-    pub fn take_complaints(&mut self) -> Vec<Complaint> {
-        std::mem::take(&mut self.complaints)
+    pub fn take_warnings(&mut self) -> Vec<Warning> {
+        std::mem::take(&mut self.warnings)
     }
 }

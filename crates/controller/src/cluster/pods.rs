@@ -10,8 +10,8 @@ use hostlane_model::view::LocalPod;
 
 use super::groups::Group;
 use super::input::{Key, Namespace, Pod};
-use super::selector::{Anchor, Index, Labels, Place, PodSelector, Selection, anchors};
-use super::{Cluster, Complaint, Kind, Subject};
+use super::selector::{Index, IndexKey, Labels, Location, PodSelector, Selection, index_keys};
+use super::{Cluster, Kind, Subject, Warning};
 use crate::annotations::Annotations;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -63,7 +63,7 @@ impl Pods {
     }
 
     fn in_namespace(&self, name: &str) -> Vec<PodId> {
-        self.index.find(vec![Anchor::new(Place::Namespace(name), None)]).into_iter().copied().collect()
+        self.index.find(vec![IndexKey::new(Location::Namespace(name), None)]).into_iter().copied().collect()
     }
 
     pub fn selected_by(&self, selection: &Selection) -> BTreeSet<PodId> {
@@ -79,17 +79,17 @@ impl Pods {
     }
 
     fn candidates(&self, selector: &PodSelector) -> Vec<&PodId> {
-        let places = selector.places().into_iter().flat_map(|place| match place {
-            Place::NamespaceWith(_) => {
-                let names = self.namespace_index.find(vec![Anchor::new(place, None)]);
-                names.into_iter().map(|name| Place::Namespace(name)).collect()
+        let locations = selector.locations().into_iter().flat_map(|location| match location {
+            Location::NamespaceWith(_) => {
+                let names = self.namespace_index.find(vec![IndexKey::new(location, None)]);
+                names.into_iter().map(|name| Location::Namespace(name)).collect()
             }
-            place => vec![place],
+            location => vec![location],
         });
-        let (places, labels) = (places.collect::<Vec<_>>(), selector.pods.demanded());
+        let (locations, labels) = (locations.collect::<Vec<_>>(), selector.pods.demanded());
         // Looking for each label in each place would cost their product.
-        let labels = if places.len() > 1 && labels.len() > 1 { vec![None] } else { labels };
-        self.index.find(anchors(places, labels))
+        let labels = if locations.len() > 1 && labels.len() > 1 { vec![None] } else { labels };
+        self.index.find(index_keys(locations, labels))
     }
 
     /// Until its namespace is known, nothing selects a pod and its router does not hear of it.
@@ -99,13 +99,13 @@ impl Pods {
     }
 }
 
-fn pod_anchors(key: &Key, pod: &Pod) -> Vec<Anchor> {
-    let places = [Place::Anywhere, Place::Namespace(&key.namespace)];
-    anchors(places, once(None).chain(pod.labels.iter().map(Some)))
+fn pod_index_keys(key: &Key, pod: &Pod) -> Vec<IndexKey> {
+    let locations = [Location::Anywhere, Location::Namespace(&key.namespace)];
+    index_keys(locations, once(None).chain(pod.labels.iter().map(Some)))
 }
 
-fn namespace_anchors(labels: &Labels) -> Vec<Anchor> {
-    anchors(labels.iter().map(Place::NamespaceWith), [None])
+fn namespace_index_keys(labels: &Labels) -> Vec<IndexKey> {
+    index_keys(labels.iter().map(Location::NamespaceWith), [None])
 }
 
 impl Cluster {
@@ -117,7 +117,7 @@ impl Cluster {
         if let Some(pod) = &pod {
             let same = earlier.filter(|earlier| earlier.uid == pod.uid).map(|earlier| &earlier.annotations);
             let subject = Subject { kind: Kind::Pod, key: key.clone(), uid: pod.uid.clone() };
-            self.complaints.extend(review(&pod.annotations, same, &subject));
+            self.warnings.extend(review(&pod.annotations, same, &subject));
         }
         if let Some(id) = self.pods.ids.remove(&key) {
             self.remove_pod(id);
@@ -131,7 +131,7 @@ impl Cluster {
         let pods = &mut self.pods;
         pods.last_id += 1;
         let (id, node, uid) = (PodId(pods.last_id), pod.node.clone(), pod.runtime_uid().to_owned());
-        pods.index.insert(pod_anchors(&key, &pod), &id);
+        pods.index.insert(pod_index_keys(&key, &pod), &id);
         pods.ids.insert(key.clone(), id);
         pods.entries.insert(id, Entry { key, pod, addresses: Vec::new() });
         let claimants = pods.hosts.entry(node.clone()).or_default().claimants.entry(uid.clone()).or_default();
@@ -147,7 +147,7 @@ impl Cluster {
     fn remove_pod(&mut self, id: PodId) {
         self.readdress(id, Vec::new());
         let Some(Entry { key, pod, .. }) = self.pods.entries.remove(&id) else { return };
-        self.pods.index.remove(pod_anchors(&key, &pod), &id);
+        self.pods.index.remove(pod_index_keys(&key, &pod), &id);
         let uid = pod.runtime_uid();
         if let Some(host) = self.pods.hosts.get_mut(&pod.node) {
             let claimants = host.claimants.entry(uid.into()).or_default();
@@ -182,7 +182,7 @@ impl Cluster {
         if let Some(new) = &namespace {
             let same = earlier.filter(|earlier| earlier.uid == new.uid).map(|earlier| &earlier.annotations);
             let subject = Subject { kind: Kind::Namespace, key, uid: new.uid.clone() };
-            self.complaints.extend(review(&new.annotations, same, &subject));
+            self.warnings.extend(review(&new.annotations, same, &subject));
         }
         // A pod's own router hears of its namespace's annotations, but never of its labels.
         let resettled = earlier.map(|it| &it.annotations) != namespace.as_ref().map(|it| &it.annotations);
@@ -190,10 +190,10 @@ impl Cluster {
         let residents: Vec<_> = residents.collect();
         let item = Arc::from(name.as_str());
         if let Some(earlier) = self.pods.namespaces.remove(&name) {
-            self.pods.namespace_index.remove(namespace_anchors(&earlier.labels), &item);
+            self.pods.namespace_index.remove(namespace_index_keys(&earlier.labels), &item);
         }
         if let Some(namespace) = namespace {
-            self.pods.namespace_index.insert(namespace_anchors(&namespace.labels), &item);
+            self.pods.namespace_index.insert(namespace_index_keys(&namespace.labels), &item);
             self.pods.namespaces.insert(name, namespace);
         }
         for (id, before) in residents {
@@ -288,10 +288,13 @@ impl Cluster {
 
     fn groups_of<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = (GroupId, &'a Group)> {
         let namespace = self.pods.namespaces.get(&entry.key.namespace);
-        let mut anchors = pod_anchors(&entry.key, &entry.pod);
-        anchors.extend(namespace.into_iter().flat_map(|namespace| namespace_anchors(&namespace.labels)));
+        let mut index_keys = pod_index_keys(&entry.key, &entry.pod);
+        index_keys
+            .extend(namespace.into_iter().flat_map(|namespace| namespace_index_keys(&namespace.labels)));
         let selects = |selector| self.pods.is_selected(entry, selector);
-        self.groups.candidates(anchors).filter(move |(_, group)| group.selection.any_of.iter().any(selects))
+        self.groups
+            .candidates(index_keys)
+            .filter(move |(_, group)| group.selection.any_of.iter().any(selects))
     }
 
     pub(super) fn local_pod(&self, node: &str, runtime_uid: &str) -> Option<LocalPod> {
@@ -309,7 +312,7 @@ impl Cluster {
             ports: pod.ports.clone(),
             limits,
             seccomp: pod.annotations.asks_for_seccomp(&namespace.annotations),
-            held_back: pod.held_back.or(annotated),
+            ineligible: pod.ineligible.or(annotated),
             stopping: pod.stopping,
         })
     }
@@ -327,9 +330,9 @@ impl Cluster {
     }
 }
 
-/// The complaints that are new.
-fn review(annotations: &Annotations, earlier: Option<&Annotations>, subject: &Subject) -> Vec<Complaint> {
-    let is_new = |message: &&String| earlier.is_none_or(|earlier| !earlier.complaints.contains(message));
-    let complaint = |message: &String| subject.complaint("InvalidAnnotation", message.clone());
-    annotations.complaints.iter().filter(is_new).map(complaint).collect()
+/// The warnings that are new.
+fn review(annotations: &Annotations, earlier: Option<&Annotations>, subject: &Subject) -> Vec<Warning> {
+    let is_new = |message: &&String| earlier.is_none_or(|earlier| !earlier.warnings.contains(message));
+    let warning = |message: &String| subject.warning("InvalidAnnotation", message.clone());
+    annotations.warnings.iter().filter(is_new).map(warning).collect()
 }

@@ -216,7 +216,7 @@ impl Cluster {
             Fit::Overflow => Some(Vec::new()),
         });
         let subject = Subject { kind: Kind::NetworkPolicy, key, uid: source.uid.clone() };
-        self.complaints.extend(fit.explanation().map(|cause| subject.refusal(cause)));
+        self.warnings.extend(fit.explanation().map(|cause| subject.refusal(cause)));
         Compiled { source, fit, subjects, policy: policy::Policy { ingress, egress } }
     }
 

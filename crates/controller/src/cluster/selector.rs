@@ -1,4 +1,4 @@
-//! Labels, selectors, and the anchors by which pods and selectors find each other without a scan.
+//! Labels, selectors, and the index keys by which pods and selectors find each other without a scan.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -84,7 +84,7 @@ pub struct Selection {
 }
 
 #[derive(Clone, Copy, Hash)]
-pub(super) enum Place<'a> {
+pub(super) enum Location<'a> {
     Anywhere,
     Namespace(&'a str),
     NamespaceWith(Label<'a>),
@@ -99,21 +99,23 @@ impl PodSelector {
             }
     }
 
-    pub(super) fn places(&self) -> Vec<Place<'_>> {
+    pub(super) fn locations(&self) -> Vec<Location<'_>> {
         match &self.scope {
-            Scope::Namespace(name) => vec![Place::Namespace(name)],
+            Scope::Namespace(name) => vec![Location::Namespace(name)],
             Scope::Matching(selector) => {
-                let place = |label: Option<_>| label.map_or(Place::Anywhere, Place::NamespaceWith);
-                selector.demanded().into_iter().map(place).collect()
+                let location = |label: Option<_>| label.map_or(Location::Anywhere, Location::NamespaceWith);
+                selector.demanded().into_iter().map(location).collect()
             }
         }
     }
 
     /// A namespace's label is never paired with a pod's: the pairs would grow as a product, on both sides.
-    fn anchors(&self) -> Vec<Anchor> {
-        match self.places() {
-            places if matches!(places[..], [Place::NamespaceWith(_), ..]) => anchors(places, [None]),
-            place => anchors(place, self.pods.demanded()),
+    fn index_keys(&self) -> Vec<IndexKey> {
+        match self.locations() {
+            locations if matches!(locations[..], [Location::NamespaceWith(_), ..]) => {
+                index_keys(locations, [None])
+            }
+            location => index_keys(location, self.pods.demanded()),
         }
     }
 }
@@ -123,35 +125,35 @@ impl Selection {
         Self { any_of: any_of.into_iter().collect(), named_ports: None }
     }
 
-    pub(super) fn anchors(&self) -> Vec<Anchor> {
-        self.any_of.iter().flat_map(PodSelector::anchors).collect()
+    pub(super) fn index_keys(&self) -> Vec<IndexKey> {
+        self.any_of.iter().flat_map(PodSelector::index_keys).collect()
     }
 }
 
 /// A hash of a place and a label. A collision only adds a candidate, which the selector then rejects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Anchor(u64);
+pub(super) struct IndexKey(u64);
 
-impl Anchor {
-    pub fn new(place: Place<'_>, label: Option<Label<'_>>) -> Self {
+impl IndexKey {
+    pub fn new(location: Location<'_>, label: Option<Label<'_>>) -> Self {
         let mut hasher = DefaultHasher::new();
-        (place, label).hash(&mut hasher);
+        (location, label).hash(&mut hasher);
         Self(hasher.finish())
     }
 }
 
 /// Each place with each label.
-pub(super) fn anchors<'a>(
-    places: impl IntoIterator<Item = Place<'a>>,
+pub(super) fn index_keys<'a>(
+    locations: impl IntoIterator<Item = Location<'a>>,
     labels: impl IntoIterator<Item = Option<Label<'a>>> + Clone,
-) -> Vec<Anchor> {
-    let at = |place| labels.clone().into_iter().map(move |label| Anchor::new(place, label));
-    places.into_iter().flat_map(at).collect()
+) -> Vec<IndexKey> {
+    let at = |location| labels.clone().into_iter().map(move |label| IndexKey::new(location, label));
+    locations.into_iter().flat_map(at).collect()
 }
 
-/// What hangs from each anchor.
+/// What hangs from each index key.
 #[derive(Debug)]
-pub(super) struct Index<T>(BTreeSet<(Anchor, Option<T>)>);
+pub(super) struct Index<T>(BTreeSet<(IndexKey, Option<T>)>);
 
 impl<T> Default for Index<T> {
     fn default() -> Self {
@@ -160,20 +162,21 @@ impl<T> Default for Index<T> {
 }
 
 impl<T: Ord + Clone> Index<T> {
-    pub fn insert(&mut self, anchors: Vec<Anchor>, item: &T) {
-        self.0.extend(anchors.into_iter().map(|anchor| (anchor, Some(item.clone()))));
+    pub fn insert(&mut self, index_keys: Vec<IndexKey>, item: &T) {
+        self.0.extend(index_keys.into_iter().map(|index_key| (index_key, Some(item.clone()))));
     }
 
-    pub fn remove(&mut self, anchors: Vec<Anchor>, item: &T) {
-        for anchor in anchors {
-            self.0.remove(&(anchor, Some(item.clone())));
+    pub fn remove(&mut self, index_keys: Vec<IndexKey>, item: &T) {
+        for index_key in index_keys {
+            self.0.remove(&(index_key, Some(item.clone())));
         }
     }
 
     /// Sorted, and each once.
-    pub fn find(&self, anchors: Vec<Anchor>) -> Vec<&T> {
-        let at = |anchor| self.0.range((anchor, None)..).take_while(move |(found, _)| *found == anchor);
-        let mut items: Vec<_> = anchors.into_iter().flat_map(at).flat_map(|(_, item)| item).collect();
+    pub fn find(&self, index_keys: Vec<IndexKey>) -> Vec<&T> {
+        let at =
+            |index_key| self.0.range((index_key, None)..).take_while(move |(found, _)| *found == index_key);
+        let mut items: Vec<_> = index_keys.into_iter().flat_map(at).flat_map(|(_, item)| item).collect();
         items.sort_unstable();
         items.dedup();
         items

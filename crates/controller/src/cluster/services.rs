@@ -17,7 +17,7 @@ const MAX_PORTS_TIMES_ENDPOINTS: usize = 50_000;
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Frontend {
     service: Key,
-    held_back: Option<Reason>,
+    ineligible: Option<Reason>,
     node_local: bool,
     endpoints: BTreeMap<SocketAddr, Endpoint>,
 }
@@ -25,11 +25,11 @@ pub(super) struct Frontend {
 impl Frontend {
     fn depends_on_node(&self) -> bool {
         let hinted = |endpoint: &Endpoint| !endpoint.for_nodes.is_empty() || !endpoint.for_zones.is_empty();
-        self.held_back.is_none() && (self.node_local || self.endpoints.values().any(hinted))
+        self.ineligible.is_none() && (self.node_local || self.endpoints.values().any(hinted))
     }
 
     pub fn seen_from(&self, node: &str, zone: Option<&str>) -> ServicePort {
-        let backends = self.held_back.map_or_else(|| self.backends(node, zone), Err);
+        let backends = self.ineligible.map_or_else(|| self.backends(node, zone), Err);
         ServicePort { name: self.service.to_string(), backends }
     }
 
@@ -113,13 +113,16 @@ impl Services {
         let Some(service) = self.services.get(key) else { return };
         let is_known =
             !self.oversized.contains(key) && self.slices_of(key).all(|slice| slice.endpoints.is_some());
-        let held_back = if is_known { service.held_back } else { Some(Reason::ServiceFeature) };
+        let ineligible = if is_known { service.ineligible } else { Some(Reason::ServiceFeature) };
         let frontend = |(address, port_name): (SocketAddr, &str)| {
-            let endpoints = match held_back {
+            let endpoints = match ineligible {
                 None => self.endpoints(key, Family::of(address.ip()), port_name),
                 Some(_) => BTreeMap::new(),
             };
-            (address, Frontend { service: key.clone(), held_back, node_local: service.node_local, endpoints })
+            (
+                address,
+                Frontend { service: key.clone(), ineligible, node_local: service.node_local, endpoints },
+            )
         };
         for (address, frontend) in addresses(service).map(frontend).collect::<Vec<_>>() {
             if self.frontends.get(&address) != Some(&frontend) {
@@ -164,7 +167,7 @@ impl Cluster {
             None => drop(services.oversized.remove(key)),
             Some(service) if services.oversized.insert(key.clone()) => {
                 let subject = Subject { kind: Kind::Service, key: key.clone(), uid: service.uid.clone() };
-                self.complaints.push(subject.refusal(format!(
+                self.warnings.push(subject.refusal(format!(
                     "Its ports times its endpoints exceed {MAX_PORTS_TIMES_ENDPOINTS}. It is left to kube-proxy."
                 )));
             }

@@ -88,7 +88,7 @@ impl Object for Pod {
             labels: labels(metadata.labels)?,
             annotations: allowances.annotations(&identity.namespace, &annotations),
             status_addresses: status.pod_ips.iter().flatten().filter_map(|own| address(&own.ip)).collect(),
-            held_back: held_back(&spec, allowances),
+            ineligible: ineligible(&spec, allowances),
             stopping: metadata.deletion_grace_period_seconds > Some(SHORT_GRACE),
             ports,
             node,
@@ -111,7 +111,7 @@ fn named_ports(spec: &PodSpec) -> NamedPorts {
     named
 }
 
-fn held_back(spec: &PodSpec, allowances: &Allowances) -> Option<Reason> {
+fn ineligible(spec: &PodSpec, allowances: &Allowances) -> Option<Reason> {
     let containers = [&spec.containers, &spec.init_containers, &spec.ephemeral_containers];
     let mut contexts = containers.into_iter().flatten().flatten().flat_map(|it| &it.security_context);
     let mut sysctls = spec.security_context.iter().flat_map(|context| context.sysctls.iter().flatten());

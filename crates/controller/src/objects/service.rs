@@ -60,7 +60,7 @@ impl Object for Service {
             cluster_ips,
             ports: ports.into_iter().filter_map(|it| tcp_port(it.name, it.protocol, it.port)).collect(),
             node_local: traffic_policy == Some("Local"),
-            held_back: (!honoured).then_some(Reason::ServiceFeature),
+            ineligible: (!honoured).then_some(Reason::ServiceFeature),
         }))
     }
 }

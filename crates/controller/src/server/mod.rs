@@ -10,7 +10,7 @@ use futures::{StreamExt, TryStreamExt};
 use hostlane_api::address;
 use hostlane_api::controller::controller_server::{Controller, ControllerServer};
 use hostlane_api::controller::{
-    Address, Application, Certificate, Chunk, Done, Event, Name, Sandboxes, Subscription,
+    Address, Certificate, Chunk, Done, EnrolRequest, Event, Name, Sandboxes, Subscription,
 };
 use hostlane_api::listener::Listener;
 use hostlane_api::tls::caller_node;
@@ -93,10 +93,10 @@ impl Drop for OnEnd {
 impl Controller for Service {
     type WatchStream = BoxStream<'static, Result<Chunk, Status>>;
 
-    async fn enrol(&self, request: Request<Application>) -> Result<Response<Certificate>, Status> {
+    async fn enrol(&self, request: Request<EnrolRequest>) -> Result<Response<Certificate>, Status> {
         let caller = request.remote_addr().map(|caller| caller.ip().to_string()).unwrap_or_default();
         self.spend("enrolments", &caller, ENROLMENTS_PER_ADDRESS)?;
-        let Application { token, public_key } = request.into_inner();
+        let EnrolRequest { token, public_key } = request.into_inner();
         if token.is_empty() || token.len() > MAX_TOKEN_BYTES {
             return Err(Status::invalid_argument("the token is empty or oversized"));
         }

@@ -60,9 +60,9 @@ proptest! {
     }
 
     #[test]
-    fn a_complaint_is_one_short_line_whatever_the_annotation_holds(all in btree_map(select(KEYS).prop_map(String::from), "(?s).{0,300}", 0..6)) {
-        for complaint in Annotations::parse(&all, false).complaints {
-            prop_assert!(complaint.len() < 1024 && !complaint.contains(char::is_control), "{complaint}");
+    fn a_warning_is_one_short_line_whatever_the_annotation_holds(all in btree_map(select(KEYS).prop_map(String::from), "(?s).{0,300}", 0..6)) {
+        for warning in Annotations::parse(&all, false).warnings {
+            prop_assert!(warning.len() < 1024 && !warning.contains(char::is_control), "{warning}");
         }
     }
 

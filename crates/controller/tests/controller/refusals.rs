@@ -37,10 +37,10 @@ fn open(world: &World) -> [bool; 3] {
 
 #[track_caller]
 fn assert_refused(world: &mut World, name: &str, words: &str) {
-    let complaints = world.complaints();
+    let warnings = world.warnings();
     assert!(
-        matches!(&complaints[..], [only] if only.starts_with(name) && only.contains(words)),
-        "{complaints:?}"
+        matches!(&warnings[..], [only] if only.starts_with(name) && only.contains(words)),
+        "{warnings:?}"
     );
     assert_eq!(world.hub.cluster().refused(), 1);
 }
@@ -125,7 +125,7 @@ fn past_two_thousand_policies_one_isolates_the_namespace_for_all_that_follow() {
     assert_eq!(open(&world), [true; 3]);
     world.apply((2000..2100).map(|n| created(welcoming(&format!("x/p{n}"), json!([])), n)));
     assert_eq!((open(&world), world.pod("x/a").policies.len()), ([false, false, true], 1));
-    assert!(matches!(&world.complaints()[..], [only] if only.starts_with("x/p2000: ")));
+    assert!(matches!(&world.warnings()[..], [only] if only.starts_with("x/p2000: ")));
     assert_eq!(world.hub.cluster().refused(), 100);
 }
 
@@ -142,7 +142,7 @@ fn fields_that_are_of_no_concern_may_hold_anything() {
     world.apply(
         objects.map(|it| it.with("metadata.managedFields", json!([{"time": far, "fieldsV1": nested}]))),
     );
-    assert_eq!((open(&world), world.complaints()), ([false, true, true], vec![]));
+    assert_eq!((open(&world), world.warnings()), ([false, true, true], vec![]));
 }
 
 #[test]
@@ -191,11 +191,11 @@ fn a_service_that_is_too_large_or_partly_unreadable_is_left_to_kube_proxy() {
     let backends = |name, count| {
         slice(name, "web", 80, (0..count).map(|n| json!({"addresses": [format!("10.0.1.{n}")]})).collect())
     };
-    let held_back = Some(Err(Reason::ServiceFeature));
+    let ineligible = Some(Err(Reason::ServiceFeature));
     for (object, name, words, expected) in [
         (service(1001), "x/web", "1000 ports", None),
-        (service(1000), "x/web", "ports times its endpoints", held_back.clone()),
-        (backends("x/web-2", 1).with("endpoints", json!("odd")), "x/web-2", "cannot read it", held_back),
+        (service(1000), "x/web", "ports times its endpoints", ineligible.clone()),
+        (backends("x/web-2", 1).with("endpoints", json!("odd")), "x/web-2", "cannot read it", ineligible),
     ] {
         let mut world = populated();
         world.apply([service(1), backends("x/web-1", 100), object]);

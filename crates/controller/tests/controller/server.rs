@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use futures::StreamExt;
 use hostlane_api::controller::controller_client::ControllerClient;
-use hostlane_api::controller::{Address, Application, Assembler, Event, Sandbox, Sandboxes, Subscription};
+use hostlane_api::controller::{Address, Assembler, EnrolRequest, Event, Sandbox, Sandboxes, Subscription};
 use hostlane_api::listener::Listener;
 use hostlane_api::tls::{Credentials, enrolment_config};
 use hostlane_controller::authority::Authority;
@@ -77,9 +77,9 @@ impl Running {
 
     async fn enrol(&self, token: Value) -> Result<Credentials, Status> {
         let key = KeyPair::generate().unwrap();
-        let application = Application { token: token.to_string(), public_key: key.subject_public_key_info() };
+        let enrolment = EnrolRequest { token: token.to_string(), public_key: key.subject_public_key_info() };
         let certificate =
-            self.client(enrolment_config(&self.authority)).enrol(application).await?.into_inner().pem;
+            self.client(enrolment_config(&self.authority)).enrol(enrolment).await?.into_inner().pem;
         Ok(Credentials { authority: self.authority.clone(), certificate, key: key.serialize_pem() })
     }
 

@@ -15,10 +15,10 @@ fn annotated(object: Value, key: &str, value: Option<&str>) -> Value {
     object.with("metadata.annotations", json!(value.map(|value| json!({key: value}))))
 }
 
-fn held_back(path: &str, value: Value) -> Option<Reason> {
+fn ineligible(path: &str, value: Value) -> Option<Reason> {
     let mut world = World::new();
     world.apply([subject().with(path, value)]);
-    world.pod("x/a").held_back
+    world.pod("x/a").ineligible
 }
 
 #[test]
@@ -39,7 +39,7 @@ fn the_mode_is_the_pods_or_else_the_namespaces_or_else_the_default() {
         world.connect("n0");
         world.apply([namespace("x"), annotated(subject(), "hostlane.io/mode", own)]);
         world.apply([annotated(namespace("x"), "hostlane.io/mode", inherited)]);
-        assert_eq!(world.pod("x/a").held_back, expected, "{own:?} over {inherited:?} over {default:?}");
+        assert_eq!(world.pod("x/a").ineligible, expected, "{own:?} over {inherited:?} over {default:?}");
     }
 }
 
@@ -51,16 +51,16 @@ fn an_unknown_value_is_complained_of_once_with_the_valid_ones() {
     world.apply([pod.with("metadata.labels.changed", json!("yes"))]);
     let expected =
         "x/a: hostlane.io/mode is \"fast\": the valid values are lane and overlay. Pods stay on the overlay.";
-    assert_eq!(world.complaints(), [expected]);
-    assert_eq!(world.pod("x/a").held_back, Some(Reason::InvalidAnnotation));
+    assert_eq!(world.warnings(), [expected]);
+    assert_eq!(world.pod("x/a").ineligible, Some(Reason::InvalidAnnotation));
 }
 
 #[test]
 fn a_misspelt_key_is_complained_of_and_changes_nothing() {
     let mut world = World::new();
     world.apply([annotated(subject(), "hostlane.io/mdoe", Some("overlay"))]);
-    assert!(world.complaints()[0].starts_with("x/a: \"hostlane.io/mdoe\" is ignored"));
-    assert_eq!(world.pod("x/a").held_back, None);
+    assert!(world.warnings()[0].starts_with("x/a: \"hostlane.io/mdoe\" is ignored"));
+    assert_eq!(world.pod("x/a").ineligible, None);
 }
 
 #[test]
@@ -91,9 +91,9 @@ fn a_bad_limit_is_complained_of_and_leaves_the_namespaces_in_force() {
     for bad in ["fast", "10m", "-1M", "2P", "1e99"] {
         world.apply([limited(subject(), bad)]);
         assert_eq!(world.pod("x/a").limits.egress_bandwidth, Some(10_000_000));
-        assert!(world.complaints()[0].contains(bad));
+        assert!(world.warnings()[0].contains(bad));
     }
-    assert_eq!(world.pod("x/a").held_back, None);
+    assert_eq!(world.pod("x/a").ineligible, None);
 }
 
 #[test]
@@ -109,14 +109,14 @@ fn only_allowed_namespaces_raise_their_priority() {
     ]);
     let marks = ["x/a", "x/b", "y/a", "y/b", "y/c"].map(|uid| world.pod(uid).limits.dscp);
     assert_eq!(marks, [None, Some(1), Some(46), Some(18), None]);
-    assert_eq!(world.complaints().len(), 2);
+    assert_eq!(world.warnings().len(), 2);
 }
 
 #[test]
 fn power_over_the_network_in_any_container_holds_a_pod_back() {
     let adding = |capability| json!({"capabilities": {"add": [capability]}});
     for field in ["spec.containers", "spec.initContainers", "spec.ephemeralContainers"] {
-        let verdict = |context| held_back(field, json!([{"name": "one", "securityContext": context}]));
+        let verdict = |context| ineligible(field, json!([{"name": "one", "securityContext": context}]));
         for context in
             [json!({"privileged": true}), adding("NET_ADMIN"), adding("cap_sys_admin"), adding("ALL")]
         {
@@ -128,13 +128,13 @@ fn power_over_the_network_in_any_container_holds_a_pod_back() {
 
 #[test]
 fn a_runtime_class_not_known_to_be_native_holds_a_pod_back() {
-    assert_eq!(held_back("spec.runtimeClassName", json!("gvisor")), Some(Reason::SandboxedRuntime));
-    assert_eq!(held_back("spec.runtimeClassName", json!("runc")), None);
+    assert_eq!(ineligible("spec.runtimeClassName", json!("gvisor")), Some(Reason::SandboxedRuntime));
+    assert_eq!(ineligible("spec.runtimeClassName", json!("runc")), None);
 }
 
 #[test]
 fn a_sysctl_that_a_host_socket_would_not_follow_holds_a_pod_back() {
-    let verdict = |name| held_back("spec.securityContext.sysctls", json!([{"name": name, "value": "1"}]));
+    let verdict = |name| ineligible("spec.securityContext.sysctls", json!([{"name": name, "value": "1"}]));
     assert_eq!(["net.ipv4.tcp_rmem", "net/ipv4/ip_local_port_range"].map(verdict), [Some(Reason::Sysctl); 2]);
     assert_eq!(
         ["net.ipv4.tcp_keepalive_time", "net/core/somaxconn", "kernel.shm_rmid_forced"].map(verdict),

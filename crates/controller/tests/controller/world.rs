@@ -93,9 +93,9 @@ impl World {
     }
 
     /// The Events that have become due, each as `namespace/name: message`.
-    pub fn complaints(&mut self) -> Vec<String> {
-        let complaints = self.hub.change(Cluster::take_complaints);
-        complaints.into_iter().map(|it| format!("{}: {}", it.subject.key, it.message)).collect()
+    pub fn warnings(&mut self) -> Vec<String> {
+        let warnings = self.hub.change(Cluster::take_warnings);
+        warnings.into_iter().map(|it| format!("{}: {}", it.subject.key, it.message)).collect()
     }
 
     /// A pod, by the `namespace/name` that is also its UID, with its node's view.

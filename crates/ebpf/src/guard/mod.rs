@@ -13,7 +13,7 @@ use std::time::Duration;
 use hostlane_kernel::diag::{SocketDiag, Tagged};
 use libbpf_rs::{MapCore, MapHandle};
 use map::{Map, Opener};
-use records::{Door, Grant, GrantKey, Pod, Route, RouteKey, Seat, Tag, Ticket, Usage};
+use records::{Grant, GrantKey, LanePort, Pod, Route, RouteKey, Slot, Tag, Ticket, Usage};
 use rustix::time::{ClockId, clock_gettime};
 
 /// A host socket that a pod holds or held.
@@ -22,7 +22,10 @@ pub type LaneSocket = Tagged<Tag>;
 /// The version of the maps' layout, and the name of the directory that they are pinned in.
 const LAYOUT: &str = "v1";
 /// The program that hangs on each companion and not on the cgroup.
-const SEAT_PROGRAM: &str = "seat";
+const SLOT_PROGRAM: &str = "pick_slot";
+/// The names under which this layout pins them.
+const PINNED_AS: [(&str, &str); 3] =
+    [("lane_ports", "doors"), ("accept_counts", "arrivals"), (SLOT_PROGRAM, "seat")];
 
 pub struct Guard {
     /// By descriptor.
@@ -34,11 +37,11 @@ pub struct Guard {
     pub leases: Map<u64, u64>,
     pub tickets: Map<u64, Ticket>,
     /// By lane port.
-    pub doors: Map<u32, Door>,
+    pub lane_ports: Map<u32, LanePort>,
     /// Takes a descriptor, and gives back the socket's cookie.
-    pub listeners: Map<Seat, u64>,
-    pub companions: Map<Seat, u64>,
-    pub arrivals: Map<Seat, records::Arrivals>,
+    pub listeners: Map<Slot, u64>,
+    pub companions: Map<Slot, u64>,
+    pub accept_counts: Map<Slot, records::AcceptCounts>,
     pins: PathBuf,
 }
 
@@ -65,10 +68,10 @@ impl Guard {
             routes: Map::open(maps, "routes")?,
             leases: Map::open(maps, "leases")?,
             tickets: Map::open(maps, "tickets")?,
-            doors: Map::open(maps, "doors")?,
+            lane_ports: Map::open(maps, "lane_ports")?,
             listeners: Map::open(maps, "listeners")?,
             companions: Map::open(maps, "companions")?,
-            arrivals: Map::open(maps, "arrivals")?,
+            accept_counts: Map::open(maps, "accept_counts")?,
             pins: pins.into(),
         })
     }
@@ -93,10 +96,14 @@ pub fn now() -> Duration {
 }
 
 pub fn map_path(pins: &Path, name: &str) -> PathBuf {
-    pins.join(LAYOUT).join("maps").join(name)
+    pins.join(LAYOUT).join("maps").join(pinned(name))
 }
 
 /// Where the program's link is pinned or, if it has none, the program itself.
 pub fn program_path(pins: &Path, name: &str) -> PathBuf {
-    pins.join(LAYOUT).join("programs").join(name)
+    pins.join(LAYOUT).join("programs").join(pinned(name))
+}
+
+fn pinned(name: &str) -> &str {
+    PINNED_AS.iter().find(|(own, _)| *own == name).map_or(name, |(_, pinned)| pinned)
 }

@@ -6,8 +6,8 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The most listeners that share one door.
-pub const MAX_SEATS: u16 = 256;
+/// The most listeners that share one lane port.
+pub const MAX_SLOTS: u16 = 256;
 /// Stands for "no pod": the sandbox of the routers' probes.
 pub const PROBE_SANDBOX: u64 = 0;
 
@@ -23,7 +23,7 @@ macro_rules! records {
 records! {
     pub struct Tag {
         pub sandbox: u64,
-        pub door: u64,
+        pub port_id: u64,
         pub ticket: u64,
         pub local: Address,
         pub peer: Address,
@@ -32,7 +32,7 @@ records! {
         pub peer_port: u16,
         pub peer_pod_port: u16,
         pub role: Role,
-        pub seat: Seat,
+        pub slot: Slot,
         pub reserved: u32,
         pub shadow: [i32; 6],
     }
@@ -43,14 +43,14 @@ records! {
         pub reserved: u16,
     }
 
-    pub struct Endings {
+    pub struct CloseCounts {
         pub closed: u64,
-        pub brief: u64,
+        pub short_lived: u64,
     }
 
-    pub struct Arrivals {
+    pub struct AcceptCounts {
         pub arrived: u64,
-        pub endings: Endings,
+        pub close_counts: CloseCounts,
     }
 
     pub struct Usage {
@@ -72,7 +72,7 @@ records! {
     pub struct Grant {
         pub id: u64,
         pub last_used: u64,
-        pub endings: Endings,
+        pub close_counts: CloseCounts,
         pub source: Address,
         pub routes: u32,
         pub reserved: u32,
@@ -95,18 +95,18 @@ records! {
     }
 
     pub struct Ticket {
-        pub door: u64,
+        pub port_id: u64,
         pub client_node: Address,
         pub client: Address,
         pub server: Address,
     }
 
-    pub struct Door {
+    pub struct LanePort {
         pub id: u64,
         pub sandbox: u64,
         pub bound: Address,
         pub port: u16,
-        pub seats: u16,
+        pub slots: u16,
         pub ipv6: u16,
         pub ipv6_only: u16,
     }
@@ -156,9 +156,9 @@ impl Role {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[repr(transparent)]
 #[derive(FromBytes, IntoBytes, Immutable)]
-pub struct Seat(u32);
+pub struct Slot(u32);
 
-impl Seat {
+impl Slot {
     pub fn new(lane_port: u16, index: u16) -> Self {
         Self(u32::from(lane_port) << 16 | u32::from(index))
     }
@@ -178,17 +178,20 @@ impl GrantKey {
     }
 }
 
-impl Endings {
+impl CloseCounts {
     /// Whether connections are short is judged by about this many connections.
     pub const SAMPLE: u64 = 1000;
 
     pub fn since(self, before: Self) -> Self {
-        Self { closed: self.closed.wrapping_sub(before.closed), brief: self.brief.wrapping_sub(before.brief) }
+        Self {
+            closed: self.closed.wrapping_sub(before.closed),
+            short_lived: self.short_lived.wrapping_sub(before.short_lived),
+        }
     }
 
     /// With some slack, since the counters are read while connections close.
-    pub fn were_all_brief(self) -> bool {
-        self.brief + 2 >= self.closed
+    pub fn were_all_short_lived(self) -> bool {
+        self.short_lived + 2 >= self.closed
     }
 }
 

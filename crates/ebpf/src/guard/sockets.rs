@@ -9,14 +9,14 @@ use libbpf_rs::Program;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use serde::{Deserialize, Serialize};
 
-use super::records::{Arrivals, Role, Seat, Tag};
-use super::{Guard, SEAT_PROGRAM, program_path};
+use super::records::{AcceptCounts, Role, Slot, Tag};
+use super::{Guard, SLOT_PROGRAM, program_path};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct CompanionSpec {
     pub sandbox: u64,
-    pub door: u64,
-    pub seat: Seat,
+    pub port_id: u64,
+    pub slot: Slot,
     /// The address of the pod's listener, in its own family.
     pub bound: SocketAddr,
     pub backlog: u32,
@@ -35,31 +35,31 @@ impl Guard {
         Ok(socket)
     }
 
-    /// A listener on the seat's lane port, which admits only SYNs with a ticket for its door.
+    /// A listener on the slot's lane port, which admits only SYNs with a ticket for its lane port.
     pub fn companion(&self, spec: &CompanionSpec) -> io::Result<OwnedFd> {
         let socket = host_socket(spec.bound.is_ipv6(), SocketFlags::NONBLOCK)?;
         sockopt::set_socket_reuseaddr(&socket, true)?;
         sockopt::set_socket_reuseport(&socket, true)?;
-        net::bind(&socket, &any_address(spec.bound.is_ipv6(), spec.seat.lane_port()))?;
+        net::bind(&socket, &any_address(spec.bound.is_ipv6(), spec.slot.lane_port()))?;
         net::listen(&socket, spec.backlog.try_into().unwrap_or(i32::MAX))?;
         // Only now: a socket that has a program of its own before it listens can join no other's port.
         // It is opened each time, because a newer router may have pinned a newer one.
-        let program = Program::fd_from_pinned_path(program_path(&self.pins, SEAT_PROGRAM));
+        let program = Program::fd_from_pinned_path(program_path(&self.pins, SLOT_PROGRAM));
         let program = program.map_err(io::Error::other)?;
         set_option(&socket, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_EBPF, program.as_raw_fd())?;
 
         let tag = Tag {
             sandbox: spec.sandbox,
-            door: spec.door,
+            port_id: spec.port_id,
             local: spec.bound.ip().into(),
             local_port: spec.bound.port(),
             role: Role::COMPANION,
-            seat: spec.seat,
+            slot: spec.slot,
             ..Tag::default()
         };
         self.tags.insert(&socket.as_raw_fd(), &tag)?;
-        self.arrivals.insert(&spec.seat, &Arrivals::default())?;
-        self.companions.insert(&spec.seat, &(socket.as_raw_fd() as u64))?;
+        self.accept_counts.insert(&spec.slot, &AcceptCounts::default())?;
+        self.companions.insert(&spec.slot, &(socket.as_raw_fd() as u64))?;
         Ok(socket)
     }
 

@@ -20,9 +20,9 @@ fn a_syn_without_the_option_is_refused_even_from_the_node_itself() {
 }
 
 #[test]
-fn a_ticket_holds_only_for_its_own_door_from_its_own_node_until_it_is_removed() {
+fn a_ticket_holds_only_for_its_own_lane_port_from_its_own_node_until_it_is_removed() {
     let rig = Rig::new();
-    rig.set_ticket(|ticket| ticket.door += 1);
+    rig.set_ticket(|ticket| ticket.port_id += 1);
     assert_eq!(rig.dial().unwrap_err(), Errno::CONNREFUSED, "the lane port has been reused");
     rig.set_ticket(|ticket| ticket.client_node = "127.0.0.2".parse::<IpAddr>().unwrap().into());
     assert_eq!(rig.dial().unwrap_err(), Errno::CONNREFUSED, "another node has the ticket");

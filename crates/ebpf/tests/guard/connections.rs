@@ -82,7 +82,7 @@ fn revocation_reaches_every_copy_of_both_ends() {
     let copies = [&client, &server].map(|end| end.try_clone().unwrap());
 
     let mut diag = SocketDiag::open().unwrap();
-    let sockets = guard::lane_sockets(&rig.site.pins).unwrap();
+    let sockets = guard::lane_sockets(&rig.paths.pins).unwrap();
     let accepted = sockets.iter().find(|socket| socket.tag.role == Role::SERVER).unwrap();
     assert_eq!((accepted.tag.sandbox, accepted.tag.peer_pod.ip()), (SERVER, rig.client));
     assert!(diag.destroy(accepted).unwrap());
@@ -96,7 +96,7 @@ fn revocation_reaches_every_copy_of_both_ends() {
 fn loading_the_guard_again_disturbs_neither_connections_nor_grants() {
     let rig = Rig::new();
     let (client, _server) = rig.connection();
-    guard::load::load(&rig.site).unwrap();
+    guard::load::load(&rig.paths).unwrap();
     assert_eq!(client.local_addr().unwrap().ip(), "10.244.1.2".parse::<IpAddr>().unwrap());
     assert_shows_pod_addresses(&rig);
 }

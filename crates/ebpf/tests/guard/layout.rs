@@ -28,16 +28,16 @@ fn every_field_lies_where_the_guard_has_it() {
         )*};
     }
     compare! {
-        tag Tag: sandbox door ticket local peer peer_pod local_port peer_port peer_pod_port role seat reserved shadow;
+        tag Tag: sandbox port_id ticket local peer peer_pod local_port peer_port peer_pod_port role slot reserved shadow;
         pod Pod: max_connections port_shift reserved;
         usage Usage: dialed accepted closed released bytes_sent bytes_received;
-        endings Endings: closed brief;
-        arrivals Arrivals: arrived endings;
+        close_counts CloseCounts: closed short_lived;
+        accept_counts AcceptCounts: arrived close_counts;
         grant_key GrantKey: sandbox destination port reserved;
-        grant Grant: id last_used endings source routes reserved;
+        grant Grant: id last_used close_counts source routes reserved;
         route_key RouteKey: grant index;
         route Route: lease ticket own_node node pod lane_port pod_port reserved;
-        ticket Ticket: door client_node client server;
-        door Door: id sandbox bound port seats ipv6 ipv6_only;
+        ticket Ticket: port_id client_node client server;
+        lane_port LanePort: id sandbox bound port slots ipv6 ipv6_only;
     }
 }

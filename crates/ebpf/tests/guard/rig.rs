@@ -8,10 +8,10 @@ use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use hostlane_ebpf::guard::records::{Door, Grant, GrantKey, Pod, Route, RouteKey, Seat, Ticket, Usage};
+use hostlane_ebpf::guard::records::{Grant, GrantKey, LanePort, Pod, Route, RouteKey, Slot, Ticket, Usage};
 use hostlane_ebpf::guard::sockets::CompanionSpec;
 use hostlane_ebpf::guard::{self, Guard};
-use hostlane_kernel::host::Site;
+use hostlane_kernel::host::GuardPaths;
 use libbpf_rs::Link;
 use nix::mount::{MsFlags, mount, umount};
 use nix::sched::{CloneFlags, unshare};
@@ -22,7 +22,7 @@ use tempfile::TempDir;
 
 pub const CLIENT: u64 = 10;
 pub const SERVER: u64 = 20;
-pub const DOOR: u64 = 30;
+pub const PORT_ID: u64 = 30;
 pub const TICKET: u64 = 40;
 pub const LEASE: u64 = 50;
 pub const GRANT: u64 = 60;
@@ -38,7 +38,7 @@ static TURN: Mutex<()> = Mutex::new(());
 
 pub struct Rig {
     pub guard: Guard,
-    pub site: Site,
+    pub paths: GuardPaths,
     pub client: IpAddr,
     pub server: SocketAddr,
     pub node: IpAddr,
@@ -50,7 +50,7 @@ pub struct Rig {
 
 struct Cgroups {
     home: PathBuf,
-    site: Site,
+    paths: GuardPaths,
     bpffs: TempDir,
     _turn: MutexGuard<'static, ()>,
 }
@@ -65,8 +65,8 @@ impl Rig {
         let (client, server, node): (IpAddr, SocketAddr, IpAddr) =
             (client.parse().unwrap(), server.parse().unwrap(), node.parse().unwrap());
         let cgroups = Cgroups::new();
-        let site = cgroups.site.clone();
-        let guard = guard::load::load(&site).unwrap();
+        let paths = cgroups.paths.clone();
+        let guard = guard::load::load(&paths).unwrap();
         for sandbox in [CLIENT, SERVER] {
             guard
                 .pods
@@ -75,12 +75,15 @@ impl Rig {
             guard.usages.insert(&sandbox, &Usage::default()).unwrap();
         }
 
-        let seat = Seat::new(LANE_PORT, 0);
-        let spec = CompanionSpec { sandbox: SERVER, door: DOOR, seat, bound: server, backlog: 16 };
-        let companion = as_keeper(&site, || guard.companion(&spec)).unwrap().into();
-        guard.doors.insert(&LANE_PORT.into(), &Door { id: DOOR, seats: 1, ..Door::default() }).unwrap();
+        let slot = Slot::new(LANE_PORT, 0);
+        let spec = CompanionSpec { sandbox: SERVER, port_id: PORT_ID, slot, bound: server, backlog: 16 };
+        let companion = as_keeper(&paths, || guard.companion(&spec)).unwrap().into();
+        guard
+            .lane_ports
+            .insert(&LANE_PORT.into(), &LanePort { id: PORT_ID, slots: 1, ..LanePort::default() })
+            .unwrap();
         let mut rig =
-            Self { guard, site, client, server, node, listener: None, companion, _cgroups: cgroups };
+            Self { guard, paths, client, server, node, listener: None, companion, _cgroups: cgroups };
         rig.listen();
 
         rig.set_ticket(|_| ());
@@ -93,13 +96,13 @@ impl Rig {
 
     pub fn listen(&mut self) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        self.guard.listeners.insert(&Seat::new(LANE_PORT, 0), &(listener.as_raw_fd() as u64)).unwrap();
+        self.guard.listeners.insert(&Slot::new(LANE_PORT, 0), &(listener.as_raw_fd() as u64)).unwrap();
         self.listener = Some(listener);
     }
 
     pub fn set_ticket(&self, change: impl FnOnce(&mut Ticket)) {
         let [client_node, client, server] = [self.node, self.client, self.server.ip()].map(Into::into);
-        let mut ticket = Ticket { door: DOOR, client_node, client, server };
+        let mut ticket = Ticket { port_id: PORT_ID, client_node, client, server };
         change(&mut ticket);
         self.guard.tickets.insert(&TICKET, &ticket).unwrap();
     }
@@ -120,7 +123,7 @@ impl Rig {
     }
 
     pub fn spare_of(&self, sandbox: u64) -> OwnedFd {
-        let spare = as_keeper(&self.site, || self.guard.spare(sandbox, self.server.is_ipv6(), 0)).unwrap();
+        let spare = as_keeper(&self.paths, || self.guard.spare(sandbox, self.server.is_ipv6(), 0)).unwrap();
         sockopt::set_socket_timeout(&spare, sockopt::Timeout::Send, Some(PATIENTLY)).unwrap();
         spare
     }
@@ -134,9 +137,9 @@ impl Rig {
         net::connect(&spare, &self.server).map(|()| spare.into())
     }
 
-    pub fn accept_within(&self, patience: Duration) -> Option<(TcpStream, SocketAddr)> {
-        let patience = Timespec::try_from(patience).unwrap();
-        poll(&mut [PollFd::new(&self.companion, PollFlags::IN)], Some(&patience)).unwrap();
+    pub fn accept_within(&self, timeout: Duration) -> Option<(TcpStream, SocketAddr)> {
+        let timeout = Timespec::try_from(timeout).unwrap();
+        poll(&mut [PollFd::new(&self.companion, PollFlags::IN)], Some(&timeout)).unwrap();
         self.companion.accept().ok()
     }
 
@@ -148,7 +151,7 @@ impl Rig {
     }
 
     pub fn remove(&self, program: &str) {
-        let mut link = Link::open(guard::program_path(&self.site.pins, program)).unwrap();
+        let mut link = Link::open(guard::program_path(&self.paths.pins, program)).unwrap();
         link.detach().unwrap();
         link.unpin().unwrap();
     }
@@ -176,10 +179,10 @@ impl Cgroups {
 
         let home = own_cgroup();
         let node_cgroup = home.join(format!("hostlane-guard-test-{}", std::process::id()));
-        let site = Site { pins: bpffs.path().into(), cgroup: node_cgroup.join("keeper"), node_cgroup };
-        fs::create_dir_all(&site.cgroup).unwrap();
-        join(&site.node_cgroup);
-        Self { home, site, bpffs, _turn: turn }
+        let paths = GuardPaths { pins: bpffs.path().into(), cgroup: node_cgroup.join("keeper"), node_cgroup };
+        fs::create_dir_all(&paths.cgroup).unwrap();
+        join(&paths.node_cgroup);
+        Self { home, paths, bpffs, _turn: turn }
     }
 }
 
@@ -187,14 +190,14 @@ impl Drop for Cgroups {
     fn drop(&mut self) {
         join(&self.home);
         let _ = umount(self.bpffs.path());
-        let _ = [&self.site.cgroup, &self.site.node_cgroup].map(fs::remove_dir);
+        let _ = [&self.paths.cgroup, &self.paths.node_cgroup].map(fs::remove_dir);
     }
 }
 
-fn as_keeper<T>(site: &Site, work: impl FnOnce() -> T) -> T {
-    join(&site.cgroup);
+fn as_keeper<T>(paths: &GuardPaths, work: impl FnOnce() -> T) -> T {
+    join(&paths.cgroup);
     let outcome = work();
-    join(&site.node_cgroup);
+    join(&paths.node_cgroup);
     outcome
 }
 

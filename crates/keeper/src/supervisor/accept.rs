@@ -48,7 +48,7 @@ struct Listener {
 struct State {
     companion: Option<Arc<OwnedFd>>,
     /// Whether the companion is in the program's epoll set. `None` until that has been tried.
-    is_mirrored: Option<bool>,
+    is_in_epoll: Option<bool>,
     /// The keeper has been told to stop ringing, and has not rung since.
     is_direct: bool,
     /// The lane will never reach this listener.
@@ -80,7 +80,7 @@ impl Listeners {
     /// The call then continues, and the kernel gives its own answer.
     pub(super) fn listen(&self, trap: &Trap) -> Option<Outcome> {
         let own = trap.process.copy_of(trap.descriptor())?;
-        let is_pods = Borrowed(own.as_fd()).netns_cookie()? == trap.lane.board()?.netns_cookie();
+        let is_pods = Borrowed(own.as_fd()).netns_cookie()? == trap.lane.hints()?.netns_cookie();
         if !is_pods || name_of(&own).is_none() || trap.lane.router_is_away() {
             return None;
         }
@@ -178,7 +178,7 @@ impl Listener {
         let held = state.companion.as_deref().and_then(cookie);
         let Some(companion) = companion.filter(|companion| cookie(companion) != held) else { return };
         Options::align(Borrowed(own.as_fd()), Borrowed(companion.as_fd()));
-        (state.is_mirrored, state.is_direct) = (None, false);
+        (state.is_in_epoll, state.is_direct) = (None, false);
         state.companion = Some(Arc::new(companion));
     }
 
@@ -194,7 +194,7 @@ impl Listener {
             return Ok(connection);
         }
         if let Some(companion) = &state.companion
-            && *state.is_mirrored.get_or_insert_with(|| mirror(trap.process, own, companion).is_some())
+            && *state.is_in_epoll.get_or_insert_with(|| epoll_copy(trap.process, own, companion).is_some())
         {
             offer_direct(trap, state);
         }
@@ -271,7 +271,7 @@ impl Listener {
 
 /// The companion has the options that the listener had at `listen`, which is when Go has set them all.
 fn inherit_options(trap: &Trap, own: &OwnedFd, connection: &OwnedFd) {
-    if !trap.process.is_go && trap.lane.mint.guard.tag_of(connection).is_some() {
+    if !trap.process.is_go && trap.lane.factory.guard.tag_of(connection).is_some() {
         Options::pass_on(Borrowed(own.as_fd()), Borrowed(connection.as_fd()));
     }
 }
@@ -290,7 +290,7 @@ fn offer_direct(trap: &Trap, state: &mut State) {
 
 /// Registers the companion beside the listener. Nothing here sees the program unregister that, and only
 /// Go's runtime is known to shrug off an event for a socket that it has closed.
-fn mirror(process: &Process, own: &OwnedFd, companion: &OwnedFd) -> Option<()> {
+fn epoll_copy(process: &Process, own: &OwnedFd, companion: &OwnedFd) -> Option<()> {
     let edge = EventFlags::IN | EventFlags::ET;
     let registrations = process.is_go.then(|| process.uses_of(process::inode(own)?))??.registrations;
     let registration =

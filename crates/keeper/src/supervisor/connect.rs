@@ -24,11 +24,11 @@ use super::{Outcome, Trap, process};
 pub fn serve(trap: &Trap) -> Option<Outcome> {
     let (destination, own) = (destination(trap)?, trap.process.copy_of(trap.descriptor())?);
     let (own_netns, flags) = (Borrowed(own.as_fd()).netns_cookie()?, fcntl_getfl(&own).ok()?);
-    let Some(board) = trap.lane.board().filter(|board| board.netns_cookie() == own_netns) else {
+    let Some(hints) = trap.lane.hints().filter(|hints| hints.netns_cookie() == own_netns) else {
         return connect_again(trap, &own, destination, flags);
     };
     let trapped = Trapped { trap, own, destination, flags, must_wait: Cell::new(false) };
-    match connect::begin(&trapped, board, destination) {
+    match connect::begin(&trapped, hints, destination) {
         Some(spare) => swap(trap, &spare).map(|()| conclude(Err(Errno::INPROGRESS), flags)),
         None => trapped.must_wait.get().then_some(Outcome::MustWait),
     }
@@ -67,7 +67,7 @@ impl Connect for Trapped<'_> {
     }
 
     fn spare(&self, options: Options) -> Option<OwnedFd> {
-        let spare = self.trap.lane.mint.spare(self.destination.ipv6)?;
+        let spare = self.trap.lane.factory.spare(self.destination.ipv6)?;
         options.copy(Borrowed(self.own.as_fd()), Borrowed(spare.as_fd())).map(|()| spare)
     }
 
@@ -119,7 +119,7 @@ fn swap(trap: &Trap, replacement: &OwnedFd) -> Option<()> {
 /// Linux lets a socket dial again after a failure. If it is a host socket by now, the guard may refuse.
 fn connect_again(trap: &Trap, spent: &OwnedFd, destination: Endpoint, flags: OFlags) -> Option<Outcome> {
     TcpInfo::of(spent).ok().filter(TcpInfo::is_closed)?;
-    trap.lane.mint.guard.tag_of(spent).filter(|tag| tag.role == Role::CLIENT)?;
+    trap.lane.factory.guard.tag_of(spent).filter(|tag| tag.role == Role::CLIENT)?;
     let result = begin(spent, destination, flags);
     if !result.is_err_and(|errno| is_refusal(errno.raw_os_error())) {
         return Some(conclude(result, flags));

@@ -1,4 +1,4 @@
-//! What a supervisor uses of its pod: the hint board, the two sockets, and host sockets.
+//! What a supervisor uses of its pod: the hints file, the two sockets, and host sockets.
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -11,7 +11,7 @@ use hostlane_kernel::netns;
 use hostlane_kernel::pod_sockets::{self, Router};
 use hostlane_kernel::socket::Borrowed;
 use hostlane_wire::address::Endpoint;
-use hostlane_wire::hints::{self, Board};
+use hostlane_wire::hints::{self, Hints};
 use hostlane_wire::keeper::Request;
 use hostlane_wire::options::{Defaults, Options};
 use hostlane_wire::pod::{DialReply, DialRequest, ListenReply, ListenRequest};
@@ -20,30 +20,30 @@ use parking_lot::Mutex;
 use prost::Message;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
-use crate::spares::Mint;
+use crate::spares::SocketFactory;
 
-const ROUTER_PATIENCE: Duration = Duration::from_millis(250);
+const ROUTER_TIMEOUT: Duration = Duration::from_millis(250);
 const ROUTER_BACKOFF: Duration = Duration::from_secs(1);
-const KEEPER_PATIENCE: Duration = Duration::from_secs(5);
+const KEEPER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Lane {
-    pub mint: Arc<Mint>,
+    pub factory: Arc<SocketFactory>,
     spec: PodSpec,
-    board: OnceLock<Option<Mapped<{ hints::WORDS }>>>,
+    hints: OnceLock<Option<Mapped<{ hints::WORDS }>>>,
     /// For `AF_INET`, then `AF_INET6`. Read at first use, after the runtime has written the pod's sysctls.
     defaults: [OnceLock<Option<Defaults>>; 2],
     router_failed: Mutex<Option<Instant>>,
 }
 
 impl Lane {
-    pub fn new(spec: PodSpec, mint: Arc<Mint>) -> Self {
-        let (board, defaults, router_failed) = Default::default();
-        Self { mint, spec, board, defaults, router_failed }
+    pub fn new(spec: PodSpec, factory: Arc<SocketFactory>) -> Self {
+        let (hints, defaults, router_failed) = Default::default();
+        Self { factory, spec, hints, defaults, router_failed }
     }
 
-    pub(super) fn board(&self) -> Option<Board<'_>> {
+    pub(super) fn hints(&self) -> Option<Hints<'_>> {
         let open = || File::options().read(true).write(true).open(self.spec.directory.join(HINTS_FILE));
-        Board::open(self.board.get_or_init(|| Mapped::of(&open().ok()?).ok()).as_ref()?)
+        Hints::open(self.hints.get_or_init(|| Mapped::of(&open().ok()?).ok()).as_ref()?)
     }
 
     pub(super) fn pod_socket(&self, ipv6: bool) -> Option<OwnedFd> {
@@ -77,7 +77,7 @@ impl Lane {
     }
 
     pub(super) fn ask_keeper(&self, request: Request) -> Option<Option<OwnedFd>> {
-        pod_sockets::ask_keeper(&self.spec.directory, request, KEEPER_PATIENCE)
+        pod_sockets::ask_keeper(&self.spec.directory, request, KEEPER_TIMEOUT)
     }
 
     fn call_router<R: Message + Default>(
@@ -86,7 +86,7 @@ impl Lane {
         message: &impl Message,
         attachment: Option<BorrowedFd<'_>>,
     ) -> Option<(R, Option<OwnedFd>)> {
-        let router = Router::connect(&self.spec.directory, ROUTER_PATIENCE).ok();
+        let router = Router::connect(&self.spec.directory, ROUTER_TIMEOUT).ok();
         let reply = router.and_then(|router| router.call(method, message, attachment));
         *self.router_failed.lock() = reply.is_none().then(Instant::now);
         reply

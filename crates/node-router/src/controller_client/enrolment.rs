@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, ensure};
-use hostlane_api::controller::Application;
+use hostlane_api::controller::EnrolRequest;
 use hostlane_api::tls::{self, Credentials};
 use rcgen::{KeyPair, PublicKeyData};
 use serde::{Deserialize, Serialize};
@@ -79,12 +79,12 @@ fn life_left(credentials: &Credentials, authority: &str, node_name: &str) -> Opt
 
 async fn enrol(shared: &Shared, config: &Config, authority: String) -> anyhow::Result<Credentials> {
     let key = KeyPair::generate()?;
-    let application = Application {
+    let enrolment = EnrolRequest {
         token: read(&config.token_file)?.trim().into(),
         public_key: key.subject_public_key_info(),
     };
     let mut client = connect(shared.next_address(), tls::enrolment_config(&authority)).await?;
-    let certificate = tokio::time::timeout(CALL_TIMEOUT, client.enrol(application)).await??.into_inner().pem;
+    let certificate = tokio::time::timeout(CALL_TIMEOUT, client.enrol(enrolment)).await??.into_inner().pem;
     let credentials = Credentials { authority, certificate, key: key.serialize_pem() };
     let (node, _) = credentials.subject().context("the controller's certificate names no node")?;
     ensure!(node == config.node_name, "the token is for node {node}, but this is {}", config.node_name);

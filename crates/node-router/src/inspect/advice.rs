@@ -19,7 +19,7 @@ pub async fn advise(router: Arc<Router>) {
         tokio::time::sleep(INTERVAL).await;
         let mut pods = tokio::task::block_in_place(|| router.lane_report().pods);
         // A pod with no container yet has missed nothing.
-        pods.retain(|_, pod| pod.held_back == Some(Reason::NotInjected) && !pod.facts.injected.is_empty());
+        pods.retain(|_, pod| pod.ineligible == Some(Reason::NotInjected) && !pod.facts.injected.is_empty());
         let stranded: BTreeSet<_> = pods.into_keys().collect();
         let snapshot = router.snapshot();
         for pod in stranded.difference(&advised).filter_map(|id| snapshot.sandboxes.get(id)?.pod.as_ref()) {

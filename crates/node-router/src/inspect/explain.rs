@@ -4,9 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Context;
 use hostlane_model::address::Family;
-use hostlane_model::policy::{self, Attempt, Direction, Protocol, Verdict};
+use hostlane_model::policy::{self, Attempt, Direction, Protocol};
 use hostlane_model::reason::Reason;
-use hostlane_model::report::{Arrival, Explanation, Filter, Path, PodStatus, Route, Ruling};
+use hostlane_model::report::{Explanation, Filter, Path, PodStatus, Route, ServerSide, Verdict};
 use hostlane_model::sandbox::Sandbox;
 
 use super::pods;
@@ -63,12 +63,12 @@ pub fn server_side(
     client: IpAddr,
     server: SocketAddr,
     protocol: Protocol,
-) -> Option<Arrival> {
+) -> Option<ServerSide> {
     let (statuses, snapshot) = (pods::statuses(router, &Filter::default()), router.snapshot());
     let sandbox = snapshot.sandbox_at(server.ip())?;
     let reason = match statuses.get(&sandbox.id()).filter(|status| status.reason.is_none()) {
         Some(status) => over_quota(status).or_else(|| router.lane()?.server_obstacle(client, server)),
-        None => Some(Reason::PeerHeldBack),
+        None => Some(Reason::PeerIneligible),
     };
     let attempt = Attempt {
         direction: Direction::Ingress,
@@ -76,7 +76,7 @@ pub fn server_side(
         protocol: Some(protocol),
         port: server.port(),
     };
-    Some(Arrival {
+    Some(ServerSide {
         pod: sandbox.pod.as_ref().map(ToString::to_string),
         ingress: judge(&snapshot, sandbox, attempt),
         reason,
@@ -87,15 +87,15 @@ fn over_quota(pod: &PodStatus) -> Option<Reason> {
     pod.limits.max_connections.is_some_and(|quota| pod.lane.open >= quota.into()).then_some(Reason::Quota)
 }
 
-fn judge(snapshot: &Snapshot, sandbox: &Sandbox, attempt: Attempt) -> Ruling {
+fn judge(snapshot: &Snapshot, sandbox: &Sandbox, attempt: Attempt) -> Verdict {
     match snapshot.judge(sandbox, attempt) {
-        _ if sandbox.addresses.iter().any(|own| own.0 == attempt.peer) => Ruling::Open,
-        Verdict::Open => Ruling::Open,
-        Verdict::Allowed(policy) => Ruling::Allowed { policy: policy.into() },
-        Verdict::Denied => {
+        _ if sandbox.addresses.iter().any(|own| own.0 == attempt.peer) => Verdict::Open,
+        policy::Verdict::Open => Verdict::Open,
+        policy::Verdict::Allowed(policy) => Verdict::Allowed { policy: policy.into() },
+        policy::Verdict::Denied => {
             let pod = snapshot.pod_of(sandbox).into_iter();
             let isolating = pod.flat_map(|pod| policy::isolating(&snapshot.view, pod, attempt.direction));
-            Ruling::Denied { policies: isolating.map(|(name, _)| name.into()).collect() }
+            Verdict::Denied { policies: isolating.map(|(name, _)| name.into()).collect() }
         }
     }
 }

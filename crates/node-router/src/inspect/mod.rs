@@ -51,10 +51,10 @@ pub async fn answer(router: Arc<Router>, question: &str) -> anyhow::Result<Strin
             Question::Pods(filter) => {
                 to_string(&Vec::from_iter(pods::with_advice(&router, &filter)?.into_values()))
             }
-            Question::Departure { pod, destination, protocol } => {
+            Question::ClientSide { pod, destination, protocol } => {
                 to_string(&explain::client_side(&router, &pod, destination, protocol)?)
             }
-            Question::Arrival { client, server, protocol } => {
+            Question::ServerSide { client, server, protocol } => {
                 to_string(&explain::server_side(&router, client, server, protocol))
             }
         }?)

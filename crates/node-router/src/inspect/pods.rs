@@ -24,7 +24,7 @@ pub fn statuses(router: &Router, filter: &Filter) -> BTreeMap<SandboxId, PodStat
             node: snapshot.node_name.clone(),
             addresses: sandbox.addresses.iter().map(|own| own.0).collect(),
             path: Path::Overlay,
-            reason: known.and_then(|pod| pod.held_back).or(Some(Reason::NodeNotReady)),
+            reason: known.and_then(|pod| pod.ineligible).or(Some(Reason::NodeNotReady)),
             containers: BTreeMap::new(),
             advice: None,
             listeners: Vec::new(),
@@ -33,7 +33,7 @@ pub fn statuses(router: &Router, filter: &Filter) -> BTreeMap<SandboxId, PodStat
             lane: LaneUsage::default(),
         };
         if let Some(report) = reports.remove(&sandbox.id()) {
-            (status.path, status.reason) = (Path::unless(report.held_back), report.held_back);
+            (status.path, status.reason) = (Path::unless(report.ineligible), report.ineligible);
             (status.containers, status.listeners) = (report.facts.injected, report.listeners);
             status.limits.max_connections = Some(report.max_connections);
             status.lane = LaneUsage {
@@ -70,7 +70,7 @@ pub fn with_advice(router: &Router, filter: &Filter) -> io::Result<BTreeMap<Sand
     let candidates: Vec<_> = {
         let snapshot = router.snapshot();
         let candidate = |(sandbox, _): (&Arc<Sandbox>, _)| {
-            let report = reports.get(&sandbox.id()).filter(|report| report.held_back.is_none())?;
+            let report = reports.get(&sandbox.id()).filter(|report| report.ineligible.is_none())?;
             let remedy = match (&report.facts.launch_failure, snapshot.pod_of(sandbox)?.seccomp) {
                 (Some(failure), _) => failure,
                 _ if report.filters > 0 => return None,

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use hostlane_keeper::control::{self, Answer, Channel, Command, FilterName, Finding};
+use hostlane_keeper::control::{self, Answer, Channel, Command, FilterName, KeeperEvent};
 use hostlane_kernel::host;
 use hostlane_kernel::seccomp::Filter;
 use hostlane_model::paths::Paths;
@@ -54,7 +54,7 @@ pub enum Event {
     Lost,
     /// Why no keeper could be started, or `None` once one has been.
     Restarted(Option<String>),
-    Heard(Vec<Finding>),
+    Heard(Vec<KeeperEvent>),
 }
 
 impl Keeper {
@@ -113,8 +113,8 @@ impl Process {
             };
             let answered = call.map(|call| (self.obey(&call), call.reply));
             if answered.is_none() {
-                match self.call(&Command::Findings, None) {
-                    Ok((Answer::Findings(heard), _)) if !heard.is_empty() => report(Event::Heard(heard)),
+                match self.call(&Command::Events, None) {
+                    Ok((Answer::Events(heard), _)) if !heard.is_empty() => report(Event::Heard(heard)),
                     _ if !was_up => {
                         report(Event::Restarted(self.connect().err().map(|it| format!("{it:#}"))))
                     }

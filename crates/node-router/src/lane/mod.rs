@@ -29,7 +29,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use hostlane_ebpf::guard::{self, Guard, sockets};
 use hostlane_kernel::diag::SocketDiag;
-use hostlane_kernel::host::{self, Site};
+use hostlane_kernel::host::{self, GuardPaths};
 use hostlane_model::paths::Paths;
 use hostlane_model::sandbox::SandboxId;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -86,12 +86,12 @@ pub type Status = watch::Receiver<Result<Running, String>>;
 pub async fn start(inputs: Inputs, tasks: &Tasks) -> Result<Running> {
     let Inputs { config, controller, .. } = inputs.clone();
     let peers = peer_api::listen(config.peer_port).context("listening for other routers")?;
-    let site = Site::prepare().context("preparing the node's cgroups and bpffs")?;
-    let guard = Arc::new(block_in_place(|| guard::load::load(&site))?);
+    let paths = GuardPaths::prepare().context("preparing the node's cgroups and bpffs")?;
+    let guard = Arc::new(block_in_place(|| guard::load::load(&paths))?);
     let (jobs, queued) = mpsc::unbounded_channel();
     let (lane, hearer) = (Lane(jobs.clone()), Lane(jobs));
     let report = move |event| hearer.tell(|state| state.hear_keeper(event));
-    let started = block_in_place(|| Keeper::start(Paths::default(), site.pins, report));
+    let started = block_in_place(|| Keeper::start(Paths::default(), paths.pins, report));
     let (keeper, serves) = started.context("starting the keeper")?;
 
     let ((sessions, opened), (setup, changes)) = (mpsc::unbounded_channel(), mpsc::channel(1));

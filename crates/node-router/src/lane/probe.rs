@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use hostlane_api::peer::Welcome;
-use hostlane_ebpf::guard::records::{self, Grant, GrantKey, PROBE_SANDBOX, Route, RouteKey, Seat, Usage};
+use hostlane_ebpf::guard::records::{self, Grant, GrantKey, PROBE_SANDBOX, Route, RouteKey, Slot, Usage};
 use hostlane_ebpf::guard::sockets::CompanionSpec;
 use hostlane_ebpf::guard::{self, Guard};
 use hostlane_keeper::control::Command;
@@ -38,15 +38,16 @@ pub async fn open(guard: &Guard, keeper: &Keeper, port: ProbePort) -> Result<Tcp
         .insert(&PROBE_SANDBOX, &records::Pod { max_connections: u32::MAX, ..records::Pod::default() })?;
     guard.usages.insert(&PROBE_SANDBOX, &Usage::default())?;
     guard.leases.insert(&GRANT, &u64::MAX)?;
-    guard
-        .doors
-        .insert(&port.number.into(), &records::Door { id: port.id, seats: 1, ..records::Door::default() })?;
+    guard.lane_ports.insert(
+        &port.number.into(),
+        &records::LanePort { id: port.id, slots: 1, ..records::LanePort::default() },
+    )?;
 
-    let slot = Seat::new(port.number, 0);
+    let slot = Slot::new(port.number, 0);
     let open = |ipv6| {
         let bound = SocketAddr::new(unspecified(ipv6), SHOWN_PORT);
         let spec =
-            CompanionSpec { sandbox: PROBE_SANDBOX, door: port.id, seat: slot, bound, backlog: BACKLOG };
+            CompanionSpec { sandbox: PROBE_SANDBOX, port_id: port.id, slot: slot, bound, backlog: BACKLOG };
         socket_in(keeper.ask(Command::OpenCompanion(spec), None))
     };
     let companion = if let Ok(companion) = open(true).await { companion } else { open(false).await? };

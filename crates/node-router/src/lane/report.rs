@@ -24,7 +24,7 @@ pub struct Report {
 
 pub struct PodReport {
     /// Why the pod is on the overlay.
-    pub held_back: Option<Reason>,
+    pub ineligible: Option<Reason>,
     pub facts: Pod,
     /// How many of its containers run under the seccomp filter.
     pub filters: usize,
@@ -71,7 +71,7 @@ impl Lane {
 fn pod_report(state: &State, id: SandboxId, pod: &Pod) -> PodReport {
     let lacks_shim = !pod.injected.values().any(|injected| *injected);
     PodReport {
-        held_back: rules::eligible(&state.facts, id).err().or(lacks_shim.then_some(Reason::NotInjected)),
+        ineligible: rules::eligible(&state.facts, id).err().or(lacks_shim.then_some(Reason::NotInjected)),
         facts: pod.clone(),
         filters: live_filters(&state.parts.keeper.filters.borrow(), id),
         listeners: state

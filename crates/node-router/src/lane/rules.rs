@@ -105,7 +105,7 @@ pub fn eligible(facts: &Facts, id: SandboxId) -> Result<(&Arc<Sandbox>, &Pod), R
     let (sandbox, pod) =
         facts.snapshot.sandboxes.get(&id).zip(facts.pods.get(&id)).ok_or(Reason::NotInjected)?;
     let spec = facts.snapshot.pod_of(sandbox).ok_or(Reason::NodeNotReady)?;
-    let obstacle = (spec.held_back)
+    let obstacle = (spec.ineligible)
         .or(pod.is_redirected.then_some(Reason::Redirected))
         .or((facts.cannot_shape && spec.limits.need_shaping()).then_some(Reason::Limit))
         .or((!pod.is_served || !facts.faults.is_empty()).then_some(Reason::NodeNotReady));
@@ -162,7 +162,7 @@ pub fn admit<'a>(
     if !facts.snapshot.judge(sandbox, Attempt::tcp(Direction::Ingress, client, server.port())).allows() {
         return Err(Reason::Denied);
     }
-    let (_, pod) = eligible(facts, sandbox.id()).map_err(|_| Reason::PeerHeldBack)?;
+    let (_, pod) = eligible(facts, sandbox.id()).map_err(|_| Reason::PeerIneligible)?;
     let ports = ports.filter(|port| port.bind.address.port() == server.port());
     let best =
         ports.filter_map(|port| Some((port.bind.rank(server.ip())?, port))).max_by_key(|(rank, _)| *rank);

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use hostlane_ebpf::guard::Guard;
 use hostlane_ebpf::guard::records::{self, PROBE_SANDBOX, Usage};
-use hostlane_keeper::control::{Command, Finding, PodSpec};
+use hostlane_keeper::control::{Command, KeeperEvent, PodSpec};
 use hostlane_model::paths::Paths;
 use hostlane_model::sandbox::{Sandbox, SandboxId};
 use tokio::sync::mpsc;
@@ -167,9 +167,9 @@ impl State {
                 let _ = self.parts.setup.try_send(());
             }
             Event::Heard(events) => {
-                for event @ (Finding::Relayed(slot) | Finding::Brief(slot)) in events {
+                for event @ (KeeperEvent::Relayed(slot) | KeeperEvent::ShortConnections(slot)) in events {
                     let Some(port) = self.server.ports.at(slot) else { continue };
-                    if let Finding::Brief(_) = event {
+                    if let KeeperEvent::ShortConnections(_) = event {
                         port.cooldown_until = self.facts.now + COOLDOWN;
                     } else if std::mem::take(&mut port.is_open) {
                         let pod =

@@ -45,7 +45,7 @@ fn run(
     names: &watch::Sender<Vec<String>>,
     mut programs_are_current: bool,
 ) {
-    let (paths, mut suspected, mut complaint) = (Paths::default(), None::<Lost>, None);
+    let (paths, mut suspected, mut warning) = (Paths::default(), None::<Lost>, None);
     loop {
         programs_are_current &= install::programs_look_whole(config);
         let programs = if programs_are_current { Ok(()) } else { install::programs(config) };
@@ -53,10 +53,10 @@ fn run(
         let snapshot = snapshots.borrow().clone();
         let failure =
             restore_records(&snapshot, &paths).and(programs).err().map(|error| format!("{error:#}"));
-        if failure.is_some() && failure != complaint {
+        if failure.is_some() && failure != warning {
             tracing::error!(cause = failure, "the node's files cannot be repaired; retrying");
         }
-        complaint = failure;
+        warning = failure;
 
         // A pod that is being deleted looks lost for a moment.
         let mut lost = lost(&snapshot, &paths);

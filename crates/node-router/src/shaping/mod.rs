@@ -13,7 +13,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use futures::TryStreamExt;
 use hostlane_ebpf::shaper::{Classifier, Limit, Shaper};
-use hostlane_kernel::host::Site;
+use hostlane_kernel::host::GuardPaths;
 use hostlane_model::limits::Limits;
 use hostlane_model::policy::Direction;
 use hostlane_model::sandbox::{LINK_PREFIX, Sandbox, SandboxId};
@@ -142,7 +142,7 @@ impl Shaping {
         let shaper = match &mut self.shaper {
             Some(shaper) => shaper,
             none => none.insert(
-                Shaper::load(Site::prepare()?, &self.lane_ports, DISCARD_CLASS)
+                Shaper::load(GuardPaths::prepare()?, &self.lane_ports, DISCARD_CLASS)
                     .context("loading the shaper")?,
             ),
         };

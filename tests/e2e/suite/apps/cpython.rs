@@ -17,7 +17,7 @@ fn assert_same_on_both_paths(suite: &str, at_least: usize) {
     let run = |name: &str| -> Vec<Outcomes> {
         in_parallel(&pods, |pod| {
             pod.write("/tmp/cpython.py", include_str!("cpython.py"));
-            pod.start(&["python3", "/tmp/cpython.py", name]).finish(14 * PATIENCE).success();
+            pod.start(&["python3", "/tmp/cpython.py", name]).finish(14 * TIMEOUT).success();
             serde_json::from_str(&pod.read("/tmp/outcomes.json")).unwrap()
         })
     };

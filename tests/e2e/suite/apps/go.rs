@@ -98,7 +98,7 @@ for _ in range(100 if sys.argv[3:] else 0):
     let (before, asking) = (opened(), client.start(&["python3", "-c", QUERIES, &host, "0", "linger"]));
     client.sh("until [ -e /tmp/asking ]; do sleep 0.01; done");
     test.policy("deny", json!({"podSelector": {}}));
-    let ending = asking.finish(PATIENCE).stderr;
+    let ending = asking.finish(TIMEOUT).stderr;
     assert!(ending.contains("ConnectionAbortedError") || ending.contains("ConnectionResetError"), "{ending}");
     assert_eq!(opened(), before);
 }

@@ -102,7 +102,7 @@ fn a_rebooted_node_reclaims_its_addresses_and_returns_to_the_lane_with_policy_in
     client.await_path(server.at(80), Path::Lane);
 
     lab("reboot", &[&nodes()[1].name]).success();
-    let server = within(2 * PATIENCE, "the server to run again", || {
+    let server = within(2 * TIMEOUT, "the server to run again", || {
         let object = api::get(&server.api_path()).unwrap();
         let restarted = object["status"]["containerStatuses"][0]["restartCount"] != 0;
         check(restarted && api::is_ready(&object), &object["status"])

@@ -26,10 +26,7 @@ fn awaiting_program(spec: PodSpec, arguments: &str) -> PodSpec {
 
 fn load(client: &Pod, server: &Pod, count: usize) {
     let url = format!("http://{}", server.at(80));
-    client
-        .start(&[LAUNCHER, "/tmp/program", "load", &url, &count.to_string()])
-        .finish(5 * PATIENCE)
-        .success();
+    client.start(&[LAUNCHER, "/tmp/program", "load", &url, &count.to_string()]).finish(5 * TIMEOUT).success();
 }
 
 fn await_go_on_the_lane(client: &Pod, server: &Pod) {
@@ -115,7 +112,7 @@ def work():
     while True: listener.accept()[0].close()
 for _ in range(100): threading.Thread(target=work, daemon=True).start()
 for _ in range(3000): socket.create_connection(('127.0.0.1', 80)).recv(1)";
-    server.trapped().start(&["python3", "-S", "-c", script]).finish(PATIENCE).success();
+    server.trapped().start(&["python3", "-S", "-c", script]).finish(TIMEOUT).success();
 }
 
 #[test]
@@ -206,11 +203,11 @@ fn static_programs_ride_out_a_storm_of_signals_and_are_revoked() {
             check(call.contains("wait_woken") || call.contains("sk_wait_data"), call)
         });
         test.policy("deny", json!({"podSelector": {}}));
-        holding.finish(PATIENCE).success();
+        holding.finish(TIMEOUT).success();
     });
     assert_eq!(opened, 0);
     stormy.signal("KILL");
-    assert_eq!(stormy.finish(PATIENCE).stderr, "");
+    assert_eq!(stormy.finish(TIMEOUT).stderr, "");
 }
 
 #[test]

@@ -21,7 +21,7 @@ from partner import CONTROL_PORT, ECHO_PORT
 
 CLOSED_PORT = 7002
 SO_COOKIE, SO_NETNS_COOKIE = 57, 71
-PATIENCE = 10_000
+TIMEOUT = 10_000
 ESTABLISHED, CLOSED, LISTENING = 1, 7, 10
 
 # Each with the values to try, bad ones among them. Those with none are only read.
@@ -69,7 +69,7 @@ def borrowed(fd: int) -> Iterator[socket.socket]:
 def wait(fd: int, events: int) -> int:
     poller = select.poll()
     poller.register(fd, events)
-    poller.poll(PATIENCE)
+    poller.poll(TIMEOUT)
     # A reset shows its error before its hang-up. This call waits for the socket's lock, and so for both.
     with borrowed(fd) as it:
         state(it)
@@ -160,7 +160,7 @@ class Sequence:
                 if refusal := control.recv(1)[0]:
                     return errno.errorcode[refusal]
             while True:
-                select.select([listener, *self.epolls], [], [], PATIENCE / 1000)
+                select.select([listener, *self.epolls], [], [], TIMEOUT / 1000)
                 try:
                     connection, peer = listener.accept()
                 except BlockingIOError:

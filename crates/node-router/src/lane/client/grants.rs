@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use hostlane_api::peer::{Release, Request, request};
 use hostlane_ebpf::guard::Guard;
-use hostlane_ebpf::guard::records::{self, Endings, GrantKey, Route, RouteKey};
+use hostlane_ebpf::guard::records::{self, CloseCounts, GrantKey, Route, RouteKey};
 use hostlane_model::address::NodeIp;
 use hostlane_model::reason::Reason;
 use hostlane_model::sandbox::SandboxId;
@@ -52,7 +52,7 @@ pub struct Grant {
     /// By backend.
     pub tickets: Vec<HeldTicket>,
     /// The guard's counts when the connections were last judged.
-    judged: Endings,
+    judged: CloseCounts,
 }
 
 pub struct Grants {
@@ -76,13 +76,13 @@ impl Drop for HeldTicket {
 
 impl Grant {
     /// Within one node the overlay needs no tunnel, and sets a connection up faster than the lane.
-    fn is_not_worth_keeping(&mut self, endings: Endings) -> bool {
-        let sample = endings.since(self.judged);
-        if sample.closed < Endings::SAMPLE {
+    fn is_not_worth_keeping(&mut self, close_counts: CloseCounts) -> bool {
+        let sample = close_counts.since(self.judged);
+        if sample.closed < CloseCounts::SAMPLE {
             return false;
         }
-        self.judged = endings;
-        sample.were_all_brief() && self.tickets.iter().all(|held| held.link.ends.0 == held.link.ends.1)
+        self.judged = close_counts;
+        sample.were_all_short_lived() && self.tickets.iter().all(|held| held.link.ends.0 == held.link.ends.1)
     }
 }
 
@@ -112,7 +112,7 @@ impl Grants {
             return Err(Reason::Quota);
         }
         tickets.iter_mut().for_each(|held| held.unused = false);
-        let grant = Grant { id: random_id(), made: now, plan, tickets, judged: Endings::default() };
+        let grant = Grant { id: random_id(), made: now, plan, tickets, judged: CloseCounts::default() };
         if self.publish(dialed, &grant).is_err() {
             unpublish(&self.guard, dialed, &grant);
             return Err(Reason::Quota);
@@ -134,7 +134,7 @@ impl Grants {
         cooldowns.retain(|_, until| now < *until);
         self.retain(|&(sandbox, destination), grant| {
             let record = guard.grants.get(&GrantKey::new(sandbox.0, destination)).unwrap_or_default();
-            if grant.is_not_worth_keeping(record.endings) {
+            if grant.is_not_worth_keeping(record.close_counts) {
                 cooldowns.insert((sandbox, destination), now + COOLDOWN);
                 return false;
             }

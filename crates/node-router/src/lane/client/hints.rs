@@ -18,19 +18,19 @@ use crate::lane::random::random_id;
 
 /// Per family, the first and last address of the pods, and of the Services.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub struct AddressRanges([(u128, u128); hints::SPANS]);
+pub struct AddressRanges([(u128, u128); hints::RANGES]);
 
 impl AddressRanges {
     pub fn of(view: &NodeView) -> Self {
         let cidrs = || view.nodes.values().flat_map(|node| &node.pod_cidrs);
-        let pods = |family| span(cidrs().flat_map(|cidr| [cidr.network(), cidr.broadcast()]), family);
-        let services = |family| span(view.services.keys().map(SocketAddr::ip), family);
+        let pods = |family| range(cidrs().flat_map(|cidr| [cidr.network(), cidr.broadcast()]), family);
+        let services = |family| range(view.services.keys().map(SocketAddr::ip), family);
         Self([pods(Family::V4), pods(Family::V6), services(Family::V4), services(Family::V6)])
     }
 }
 
-/// With no address, a span that holds none.
-fn span(addresses: impl Iterator<Item = IpAddr>, family: Family) -> (u128, u128) {
+/// With no address, a range that holds none.
+fn range(addresses: impl Iterator<Item = IpAddr>, family: Family) -> (u128, u128) {
     addresses
         .filter(|address| Family::of(*address) == family)
         .map(|address| u128::from_be_bytes(Address::from(address).0))
@@ -70,7 +70,7 @@ impl HintsFile {
         if std::mem::replace(&mut self.header, (is_open, ranges)) != (is_open, ranges) {
             let halves = |address: u128| [(address >> 64) as u64, address as u64];
             let words = ranges.0.iter().flat_map(|&(first, last)| [halves(first), halves(last)]).flatten();
-            self.write(hints::SPANS_WORD, &words.collect::<Vec<_>>());
+            self.write(hints::RANGES_WORD, &words.collect::<Vec<_>>());
             self.write(hints::OPEN_WORD, &[is_open.into()]);
         }
     }

@@ -162,7 +162,7 @@ impl Client {
                     let _ = self.revoker.send(Cause::Ticket(link.ends.1, withdraw.ticket));
                 }
             }
-            notice::Kind::Reconsider(_) => self.forget_refusals(|_| true),
+            notice::Kind::Retry(_) => self.forget_refusals(|_| true),
             notice::Kind::Welcome(_) | notice::Kind::Renewed(_) => {}
         }
     }

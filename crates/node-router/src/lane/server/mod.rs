@@ -48,7 +48,7 @@ pub struct Peer {
 impl ProbePort {
     pub fn ticket_for(self, node: NodeIp) -> Ticket {
         let [client, server] = [PROBE_CLIENT, PROBE_SERVER].map(|address| IpAddr::V4(address).into());
-        Ticket { door: self.id, client_node: node.0.into(), client, server }
+        Ticket { port_id: self.id, client_node: node.0.into(), client, server }
     }
 }
 
@@ -104,16 +104,19 @@ impl Server {
         }
         let (port, [client_node, client, server]) =
             (admitted?, [peer.address.0, client, server.ip()].map(Into::into));
-        Ok((self.tickets.issue(peer.id, Ticket { door: port.id, client_node, client, server })?, port.number))
+        Ok((
+            self.tickets.issue(peer.id, Ticket { port_id: port.id, client_node, client, server })?,
+            port.number,
+        ))
     }
 
     /// Takes back every ticket that would not be issued now, and invites the peers that were refused.
     pub fn reconcile(&mut self, facts: &Facts) {
         let ports: HashMap<_, _> = self.ports.all().map(|port| (port.id, port)).collect();
         self.tickets.review(facts, |ticket| {
-            let port = ports.get(&ticket.door);
+            let port = ports.get(&ticket.port_id);
             match port.zip(port.and_then(|port| facts.snapshot.sandboxes.get(&port.sandbox))) {
-                _ if ticket.door == self.probe_port.id => Action::Keep,
+                _ if ticket.port_id == self.probe_port.id => Action::Keep,
                 None => Action::Remove,
                 // Until the controller is heard from, the previous router's verdict stands.
                 Some(_) if facts.snapshot.generation.is_none() => Action::Keep,

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use hostlane_ebpf::guard::Guard;
-use hostlane_ebpf::guard::records::{self, MAX_SEATS, PROBE_SANDBOX, Seat};
+use hostlane_ebpf::guard::records::{self, MAX_SLOTS, PROBE_SANDBOX, Slot};
 use hostlane_ebpf::guard::sockets::CompanionSpec;
 use hostlane_keeper::control::Command;
 use hostlane_model::sandbox::SandboxId;
@@ -40,7 +40,7 @@ pub struct Listener {
 #[derive(Clone, Copy)]
 pub struct Reserved {
     port: LanePort,
-    pub slot: Seat,
+    pub slot: Slot,
     cookie: u64,
     keeper: u64,
 }
@@ -61,7 +61,7 @@ pub struct Ports {
     last_number: u16,
     is_free: fn(u16) -> bool,
     ports: BTreeMap<(SandboxId, u16), LanePort>,
-    slots: BTreeMap<Seat, Taken>,
+    slots: BTreeMap<Slot, Taken>,
 }
 
 impl Ports {
@@ -73,14 +73,14 @@ impl Ports {
         is_free: fn(u16) -> bool,
     ) -> Self {
         let (mut ports, mut slots) = (BTreeMap::new(), BTreeMap::new());
-        for (number, record) in guard.doors.entries() {
+        for (number, record) in guard.lane_ports.entries() {
             let (id, number, sandbox) = (record.id, number as u16, SandboxId(record.sandbox));
             let ip = if record.ipv6 == 0 { record.bound.ip() } else { Ipv6Addr::from(record.bound.0).into() };
             let bind =
                 BindAddress { address: SocketAddr::new(ip, record.port), ipv6_only: record.ipv6_only != 0 };
             let port = LanePort { id, number, sandbox, bind, is_open: true, cooldown_until: Duration::ZERO };
             ports.insert((sandbox, number), port);
-            for slot in (0..record.seats).map(|index| Seat::new(number, index)) {
+            for slot in (0..record.slots).map(|index| Slot::new(number, index)) {
                 slots
                     .insert(slot, Taken { cookie: guard.listeners.get(&slot).unwrap_or(0), companion: None });
             }
@@ -99,14 +99,15 @@ impl Ports {
         self.ports.range((sandbox, 0)..=(sandbox, u16::MAX)).map(|(_, port)| port)
     }
 
-    pub fn at(&mut self, slot: Seat) -> Option<&mut LanePort> {
+    pub fn at(&mut self, slot: Slot) -> Option<&mut LanePort> {
         self.ports.values_mut().find(|port| port.number == slot.lane_port())
     }
 
     pub fn free_number(&mut self) -> Result<u16> {
         let later = self.numbers.clone().filter(|number| *number > self.last_number);
         let mut numbers = later.chain(*self.numbers.start()..=self.last_number);
-        let free = numbers.find(|it| self.guard.doors.get(&(*it).into()).is_none() && (self.is_free)(*it));
+        let free =
+            numbers.find(|it| self.guard.lane_ports.get(&(*it).into()).is_none() && (self.is_free)(*it));
         self.last_number = free.context("every lane port is in use")?;
         Ok(self.last_number)
     }
@@ -127,8 +128,8 @@ impl Ports {
         self.vacate(&port, |_, is_listening| !is_listening);
         let own =
             self.slots_of(&port).find(|(_, taken)| taken.cookie == listener.cookie).map(|(slot, _)| *slot);
-        let mut free = (0..MAX_SEATS)
-            .map(|index| Seat::new(port.number, index))
+        let mut free = (0..MAX_SLOTS)
+            .map(|index| Slot::new(port.number, index))
             .filter(|it| !self.slots.contains_key(it));
         let slot = own.or_else(|| free.next()).context("the lane port has no free slot")?;
         if own.is_none() {
@@ -180,23 +181,23 @@ impl Ports {
         for port in Vec::from_iter(self.all().copied()) {
             self.vacate(&port, |_, is_listening| closes(&port, is_listening));
             if self.slots_of(&port).next().is_none() {
-                self.guard.doors.remove(&port.number.into());
+                self.guard.lane_ports.remove(&port.number.into());
                 self.ports.remove(&(port.sandbox, port.number));
             }
         }
         self.ports.len() < before
     }
 
-    fn slots_of(&self, port: &LanePort) -> impl Iterator<Item = (&Seat, &Taken)> + use<'_> {
-        self.slots.range(Seat::new(port.number, 0)..=Seat::new(port.number, u16::MAX))
+    fn slots_of(&self, port: &LanePort) -> impl Iterator<Item = (&Slot, &Taken)> + use<'_> {
+        self.slots.range(Slot::new(port.number, 0)..=Slot::new(port.number, u16::MAX))
     }
 
-    fn ask(&self, port: LanePort, slot: Seat, backlog: u32) -> (Reserved, Reply) {
+    fn ask(&self, port: LanePort, slot: Slot, backlog: u32) -> (Reserved, Reply) {
         let Taken { cookie, companion } = &self.slots[&slot];
         let spec = CompanionSpec {
             sandbox: port.sandbox.0,
-            door: port.id,
-            seat: slot,
+            port_id: port.id,
+            slot: slot,
             bound: port.bind.address,
             backlog,
         };
@@ -204,30 +205,30 @@ impl Ports {
         (Reserved { port, slot, cookie: *cookie, keeper: self.keepers_lost }, reply)
     }
 
-    fn vacate(&mut self, port: &LanePort, frees: impl Fn(Seat, bool) -> bool) {
+    fn vacate(&mut self, port: &LanePort, frees: impl Fn(Slot, bool) -> bool) {
         let slots = self.slots_of(port).map(|(slot, _)| *slot);
         for slot in
             Vec::from_iter(slots.filter(|slot| frees(*slot, self.guard.listeners.get(slot).is_some())))
         {
             self.guard.listeners.remove(&slot);
             self.guard.companions.remove(&slot);
-            self.guard.arrivals.remove(&slot);
-            self.keeper.ask(Command::CloseCompanion { sandbox: port.sandbox.0, seat: slot }, None);
+            self.guard.accept_counts.remove(&slot);
+            self.keeper.ask(Command::CloseCompanion { sandbox: port.sandbox.0, slot: slot }, None);
             self.slots.remove(&slot);
         }
     }
 
     fn publish(&self, port: &LanePort) -> std::io::Result<()> {
         let BindAddress { address, ipv6_only } = port.bind;
-        let record = records::Door {
+        let record = records::LanePort {
             id: port.id,
             sandbox: port.sandbox.0,
             bound: address.ip().into(),
             port: address.port(),
-            seats: self.slots_of(port).last().map_or(0, |(slot, _)| slot.index() + 1),
+            slots: self.slots_of(port).last().map_or(0, |(slot, _)| slot.index() + 1),
             ipv6: address.is_ipv6().into(),
             ipv6_only: ipv6_only.into(),
         };
-        self.guard.doors.insert(&port.number.into(), &record)
+        self.guard.lane_ports.insert(&port.number.into(), &record)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hostlane_api::peer::notice::Kind;
-use hostlane_api::peer::{Notice, Reconsider, Release, Withdraw};
+use hostlane_api::peer::{Notice, Release, Retry, Withdraw};
 use hostlane_ebpf::guard::Guard;
 use hostlane_ebpf::guard::records::Ticket;
 use hostlane_model::reason::Reason;
@@ -89,7 +89,7 @@ impl Tickets {
     pub fn invite_peers(&mut self) {
         let refused = |(id, peer): (&u64, &mut Peer)| std::mem::take(&mut peer.was_refused).then_some(*id);
         for peer in Vec::from_iter(self.peers.iter_mut().filter_map(refused)) {
-            self.notify(peer, Kind::Reconsider(Reconsider {}));
+            self.notify(peer, Kind::Retry(Retry {}));
         }
     }
 

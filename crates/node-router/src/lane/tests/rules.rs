@@ -29,7 +29,7 @@ fn pod(node: &mut Node, id: SandboxId) -> &mut Pod {
 }
 
 fn opt_out(node: &mut Node, _: SandboxId) {
-    node.change(|it| it.view.pods.values_mut().for_each(|pod| pod.held_back = Some(OptedOut)));
+    node.change(|it| it.view.pods.values_mut().for_each(|pod| pod.ineligible = Some(OptedOut)));
 }
 
 fn expose(node: &mut Node, backends: Result<&[&str], Reason>) {
@@ -82,7 +82,7 @@ fn a_client_is_admitted_or_refused_for_a_reason() {
             80,
             Some(Denied),
         ),
-        (opt_out, 80, Some(PeerHeldBack)),
+        (opt_out, 80, Some(PeerIneligible)),
         (|node, id| pod(node, id).is_at_quota = true, 80, Some(Quota)),
         (|node, id| _ = pod(node, id).foreign_ports.insert(80, 1), 80, Some(ListenerOption)),
     ];

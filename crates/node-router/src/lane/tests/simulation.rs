@@ -85,7 +85,7 @@ impl World {
             }
             62..65 => node.change(|snapshot| {
                 let opts_out = (fastrand::u8(..4) == 0).then_some(Reason::OptedOut);
-                snapshot.view.pods.entry(pod.to_string()).and_modify(|pod| pod.held_back = opts_out);
+                snapshot.view.pods.entry(pod.to_string()).and_modify(|pod| pod.ineligible = opts_out);
             }),
             65..68 => node.change(|snapshot| {
                 let backends = Ok((0..fastrand::u8(1..3)).map(|_| any_backend()).collect());
@@ -193,7 +193,7 @@ impl World {
                     let server = &self.nodes[usize::from(route.node.0[15])].guard;
                     let ticket = server.tickets.get(&route.ticket).expect("a grant has outlived its ticket");
                     assert_eq!((ticket.client, ticket.server), (grant.source, route.pod));
-                    assert_eq!(server.doors.get(&route.lane_port.into()).unwrap().id, ticket.door);
+                    assert_eq!(server.lane_ports.get(&route.lane_port.into()).unwrap().id, ticket.port_id);
                 }
             }
         }
@@ -217,7 +217,7 @@ fn assert_nothing_forbidden(node: &Node) {
     for (key, grant) in guard.grants.entries() {
         let sandbox = snapshot.sandboxes.get(&SandboxId(key.sandbox)).expect("a deleted pod has a grant");
         assert_eq!(
-            (snapshot.pod_of(sandbox).unwrap().held_back, sandbox.addresses[0].0),
+            (snapshot.pod_of(sandbox).unwrap().ineligible, sandbox.addresses[0].0),
             (None, grant.source.ip())
         );
         let routes = (0..grant.routes.into())
@@ -231,10 +231,13 @@ fn assert_nothing_forbidden(node: &Node) {
         ))));
     }
     for (_, ticket) in
-        guard.tickets.entries().filter(|(_, ticket)| ticket.door != node.state.server.probe_port.id)
+        guard.tickets.entries().filter(|(_, ticket)| ticket.port_id != node.state.server.probe_port.id)
     {
-        let (_, port) =
-            guard.doors.entries().find(|(_, port)| port.id == ticket.door).expect("a ticket has no port");
+        let (_, port) = guard
+            .lane_ports
+            .entries()
+            .find(|(_, port)| port.id == ticket.port_id)
+            .expect("a ticket has no port");
         assert_eq!(node.id_at(ticket.server.ip()), Some(SandboxId(port.sandbox)));
         assert!(!denied.contains(&(Direction::Ingress, ticket.server.ip(), ticket.client.ip())));
     }
@@ -251,7 +254,7 @@ fn assert_nothing_leaked(Node { guard, snapshot, state, .. }: &Node) {
         guard.leases.keys().iter().all(is_open) && guard.routes.entries().all(|(_, it)| is_open(&it.lease))
     );
     let owners = guard
-        .doors
+        .lane_ports
         .entries()
         .map(|(_, port)| port.sandbox)
         .chain(guard.pods.keys())
@@ -263,7 +266,7 @@ fn assert_nothing_leaked(Node { guard, snapshot, state, .. }: &Node) {
             .all(|id| snapshot.sandboxes.contains_key(&id))
     );
     for slot in guard.listeners.keys() {
-        assert!(guard.doors.get(&slot.lane_port().into()).is_some_and(|port| slot.index() < port.seats));
+        assert!(guard.lane_ports.get(&slot.lane_port().into()).is_some_and(|port| slot.index() < port.slots));
     }
 }
 
@@ -285,7 +288,7 @@ fn in_any_order_of_events_nothing_forbidden_is_granted_and_nothing_leaks() {
                 guard.grants.keys().len(),
                 guard.leases.keys().len(),
                 guard.tickets.keys().len(),
-                guard.doors.keys().len(),
+                guard.lane_ports.keys().len(),
             ];
             assert_eq!(
                 (left, state.client.sessions.by_node.len(), state.client.deadline()),

@@ -33,7 +33,7 @@ const PLUGIN_INDEX: &str = "90";
 /// Short, because a container that is created meanwhile goes without the shim.
 const RECONNECT_DELAY: Duration = Duration::from_millis(250);
 /// How long it waits to hear from the controller which pods are stopping.
-const VIEW_PATIENCE: Duration = Duration::from_secs(2);
+const VIEW_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What the plugin asks of the router. The runtime waits on each call.
 pub trait Injector: Send + Sync + 'static {
@@ -60,7 +60,7 @@ impl Injector for LaneInjector {
         let snapshot = self.snapshots.borrow().clone();
         let sandbox = sandbox_of(&snapshot, sandbox_container_id)?;
         let pod = snapshot.pod_of(sandbox);
-        if pod.is_some_and(|pod| pod.held_back.is_some()) {
+        if pod.is_some_and(|pod| pod.ineligible.is_some()) {
             return None;
         }
         let others_have_it = block_in_place(|| Handle::current().block_on(self.lane.prepare(sandbox.id())));
@@ -91,7 +91,7 @@ pub fn awaited_pod(snapshot: &Snapshot) -> Option<String> {
 /// Serves the runtime at `socket`, reconnecting for ever. `connected` says whether it offers new containers.
 pub async fn run(socket: &Path, lane: Running, mut snapshots: Snapshots, connected: watch::Sender<bool>) {
     let (injector, mut last_error) = (LaneInjector { lane, snapshots: snapshots.clone() }, String::new());
-    let _ = timeout(VIEW_PATIENCE, snapshots.wait_for(|snapshot| snapshot.generation.is_some())).await;
+    let _ = timeout(VIEW_TIMEOUT, snapshots.wait_for(|snapshot| snapshot.generation.is_some())).await;
     while snapshots.wait_for(|snapshot| awaited_pod(snapshot).is_none()).await.is_ok() {
         let Err(error) = serve(socket, &injector, &connected).await;
         let error = format!("{error:#}");

@@ -26,7 +26,7 @@ CASE(epoll_before_connect)
 {
 	int fd = tcp(SOCK_NONBLOCK), epoll = watch(fd, EPOLLIN | EPOLLOUT | EPOLLET);
 	start_connecting(fd);
-	CHECK(next_events(epoll, PATIENCE_MS) == EPOLLOUT);
+	CHECK(next_events(epoll, TIMEOUT_MS) == EPOLLOUT);
 	ON_LANE(fd);
 	CHECK(epoll_ctl(epoll, EPOLL_CTL_DEL, fd, NULL) == 0);
 }
@@ -35,7 +35,7 @@ CASE(two_epoll_sets_before_connect)
 {
 	int fd = tcp(SOCK_NONBLOCK), first = watch(fd, EPOLLOUT), second = watch(fd, EPOLLOUT);
 	start_connecting(fd);
-	CHECK(next_events(first, PATIENCE_MS) == EPOLLOUT && next_events(second, PATIENCE_MS) == EPOLLOUT);
+	CHECK(next_events(first, TIMEOUT_MS) == EPOLLOUT && next_events(second, TIMEOUT_MS) == EPOLLOUT);
 	ON_OVERLAY(fd);
 }
 
@@ -51,7 +51,7 @@ CASE(connect_twice)
 {
 	int fd = tcp(SOCK_NONBLOCK);
 	start_connecting(fd);
-	CHECK(ready(fd, POLLOUT, PATIENCE_MS) && connect_to(fd, partner(ECHO_PORT)) == 0);
+	CHECK(ready(fd, POLLOUT, TIMEOUT_MS) && connect_to(fd, partner(ECHO_PORT)) == 0);
 	FAILS(connect_to(fd, partner(ECHO_PORT)), EISCONN);
 	ON_LANE(fd);
 }
@@ -62,7 +62,7 @@ CASE(a_refused_socket_dials_again)
 	FAILS(connect_to(blocking, partner(CLOSED_PORT)), ECONNREFUSED);
 	CHECK(connect_to(blocking, partner(ECHO_PORT)) == 0 && echoes(blocking));
 	FAILS(connect_to(hasty, partner(CLOSED_PORT)), EINPROGRESS);
-	CHECK(ready(hasty, POLLOUT, PATIENCE_MS));
+	CHECK(ready(hasty, POLLOUT, TIMEOUT_MS));
 	FAILS(connect_to(hasty, partner(CLOSED_PORT)), ECONNREFUSED);
 	start_connecting(hasty);
 	CHECK(echoes(hasty));

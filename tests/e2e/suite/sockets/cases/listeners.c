@@ -12,7 +12,7 @@ enum { QUIET_MS = 100 };
 static void accepts_when_readable(int fd)
 {
 	invite_to(fd);
-	CHECK(ready(fd, POLLIN, PATIENCE_MS));
+	CHECK(ready(fd, POLLIN, TIMEOUT_MS));
 	int connection = take(fd);
 	ON_LANE(connection);
 }
@@ -74,7 +74,7 @@ CASE(epoll_registration_that_bypasses_libc)
 	struct epoll_event event = { EPOLLIN, { .u64 = WATCH_DATA } };
 	CHECK(raw_syscall(SYS_epoll_ctl, epoll, EPOLL_CTL_ADD, fd, (long)&event) == 0);
 	invite_to(fd);
-	CHECK(next_events(epoll, PATIENCE_MS) == EPOLLIN);
+	CHECK(next_events(epoll, TIMEOUT_MS) == EPOLLIN);
 	int connection = syscall(SYS_accept4, fd, NULL, NULL, 0);
 	ON_LANE(connection);
 }
@@ -101,7 +101,7 @@ CASE(a_connection_that_no_shim_accepts_is_served_and_shows_its_client)
 	int fd = listener(SOCK_NONBLOCK), epoll = watch(fd, EPOLLIN);
 	accepts_directly(epoll, fd);
 	invite_to(fd);
-	CHECK(ready(fd, POLLIN, PATIENCE_MS));
+	CHECK(ready(fd, POLLIN, TIMEOUT_MS));
 	int connection = raw_syscall(SYS_accept4, fd, 0, 0, 0);
 	CHECK(echoes(connection) && same_host(peer_address(connection), partner(0)));
 }
@@ -113,8 +113,8 @@ CASE(one_shot_fires_once)
 	CHECK(epoll_ctl(epoll, EPOLL_CTL_MOD, fd, &once) == 0);
 	invite_to(fd);
 	CHECK(connect_to(tcp(0), loopback(port_of(local_address(fd)))) == 0);
-	CHECK(next_events(epoll, PATIENCE_MS) == EPOLLIN && !next_events(epoll, QUIET_MS));
-	CHECK(epoll_ctl(epoll, EPOLL_CTL_MOD, fd, &once) == 0 && next_events(epoll, PATIENCE_MS) == EPOLLIN);
+	CHECK(next_events(epoll, TIMEOUT_MS) == EPOLLIN && !next_events(epoll, QUIET_MS));
+	CHECK(epoll_ctl(epoll, EPOLL_CTL_MOD, fd, &once) == 0 && next_events(epoll, TIMEOUT_MS) == EPOLLIN);
 }
 
 static void stays_quiet_after(void (*end)(int fd, int epoll))
@@ -164,7 +164,7 @@ static void refuses_once_ended(bool by_shutdown)
 		port = port_of(local_address(listen_on(fd, wildcard(port))));
 		int epoll = watch(fd, EPOLLIN);
 		invite_to(fd);
-		CHECK(next_events(epoll, PATIENCE_MS) == EPOLLIN && echoes(take(fd)));
+		CHECK(next_events(epoll, TIMEOUT_MS) == EPOLLIN && echoes(take(fd)));
 		CHECK((by_shutdown ? shutdown(fd, SHUT_RD) : close(fd)) == 0);
 		CHECK(invite(port) == ECONNREFUSED);
 	}
@@ -207,7 +207,7 @@ CASE(reuseport_listeners_share_connections)
 		port = port_of(local_address(listen_on(fds[index].fd, wildcard(port))));
 	}
 	for (int round = 0; round < 60 && !(taken[0] && taken[1]); round++) {
-		CHECK(invite(port) == 0 && poll(fds, 2, PATIENCE_MS) == 1);
+		CHECK(invite(port) == 0 && poll(fds, 2, TIMEOUT_MS) == 1);
 		int index = fds[1].revents != 0, connection = take(fds[index].fd);
 		ON_LANE(connection);
 		taken[index]++;
@@ -229,7 +229,7 @@ CASE(connections_inherit_the_listeners_options)
 		set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 77);
 		set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 0);
 		invite_to(fd);
-		CHECK(ready(waiter, POLLIN, PATIENCE_MS));
+		CHECK(ready(waiter, POLLIN, TIMEOUT_MS));
 		int connection = take(fd);
 		ON_LANE(connection);
 		CHECK(get_option(connection, IPPROTO_TCP, TCP_NODELAY));

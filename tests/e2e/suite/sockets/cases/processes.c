@@ -136,7 +136,7 @@ static void survives_losing_hidden_descriptors(bool behind_libc)
 	dials_on_lane();
 	invite_to(fd);
 	int connection;
-	while (CHECK(next_events(epoll, PATIENCE_MS) == EPOLLIN), (connection = accept(fd, NULL, NULL)) < 0)
+	while (CHECK(next_events(epoll, TIMEOUT_MS) == EPOLLIN), (connection = accept(fd, NULL, NULL)) < 0)
 		CHECK(errno == EAGAIN);
 	ON_LANE(connection);
 	close(fd);

@@ -184,7 +184,7 @@ bool ready(int fd, short events, int milliseconds)
 bool echoes(int fd)
 {
 	char byte = 0;
-	return ready(fd, POLLOUT, PATIENCE_MS) && write(fd, "x", 1) == 1 && ready(fd, POLLIN, PATIENCE_MS) &&
+	return ready(fd, POLLOUT, TIMEOUT_MS) && write(fd, "x", 1) == 1 && ready(fd, POLLIN, TIMEOUT_MS) &&
 	       read(fd, &byte, 1) == 1 && byte == 'x';
 }
 
@@ -206,7 +206,7 @@ unsigned next_events(int epoll, int milliseconds)
 void accepts_directly(int epoll, int listener)
 {
 	invite_to(listener);
-	CHECK(next_events(epoll, PATIENCE_MS) == EPOLLIN);
+	CHECK(next_events(epoll, TIMEOUT_MS) == EPOLLIN);
 	PATH(!ready(listener, POLLIN, 0));
 	int fd = take(listener);
 	ON_LANE(fd);
@@ -237,7 +237,7 @@ void set_descriptor_limit(int limit)
 
 static void limit_time(void)
 {
-	alarm(2 * PATIENCE_MS / 1000);
+	alarm(2 * TIMEOUT_MS / 1000);
 }
 
 pid_t spawn(void)

@@ -22,7 +22,7 @@
 #include <unistd.h>
 
 enum { ECHO_PORT = 7000, CONTROL_PORT = 7001, CLOSED_PORT = 7002 };
-enum { PATIENCE_MS = 20000 };
+enum { TIMEOUT_MS = 20000 };
 // The exit status of a case that worked, but not on the path that it expected.
 enum { WRONG_PATH = 3 };
 
@@ -104,7 +104,7 @@ void accepts_directly(int epoll, int listener);
 // A system call that no preloaded library can see.
 long raw_syscall(long number, long a, long b, long c, long d);
 void set_descriptor_limit(int limit);
-// Forks. The child has the parent's patience.
+// Forks. The child has the parent's timeout.
 pid_t spawn(void);
 // Waits for a child, and ends as it did if it failed.
 void join(pid_t child);

@@ -14,13 +14,13 @@ const SYSCTLS: [(&str, i32); 4] = [
     ("tcp_syn_retries", libc::TCP_SYNCNT),
 ];
 
-pub struct Tuning {
+pub struct PodSysctls {
     netns: PathBuf,
     /// Read at first use: the runtime writes a pod's sysctls after its network is set up.
     options: OnceLock<Vec<(i32, i32)>>,
 }
 
-impl Tuning {
+impl PodSysctls {
     pub fn of(netns: PathBuf) -> Self {
         Self { netns, options: OnceLock::new() }
     }

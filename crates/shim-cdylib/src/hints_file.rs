@@ -1,10 +1,10 @@
-//! The pod's view of the hint board.
+//! The pod's view of the hints file.
 
 use core::ptr;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicPtr, AtomicU64};
 
-use hostlane_wire::hints::{self, Board};
+use hostlane_wire::hints::{self, Hints};
 
 use crate::node;
 use crate::sys::{self, Owned};
@@ -15,13 +15,13 @@ type Words = [AtomicU64; hints::WORDS];
 static MAPPING: AtomicPtr<Words> = AtomicPtr::new(ptr::null_mut());
 static MISSING: Backoff = Backoff::new();
 
-/// The board, while the pod may take the lane.
-pub fn open() -> Option<Board<'static>> {
+/// The hints file, while the pod may take the lane.
+pub fn open() -> Option<Hints<'static>> {
     if MAPPING.load(Relaxed).is_null() && !MISSING.is_active() && map().is_none() {
         MISSING.start();
     }
     // SAFETY: the mapping is that long, is never removed, and is only loaded from.
-    Board::open(unsafe { MAPPING.load(Relaxed).as_ref() }?)
+    Hints::open(unsafe { MAPPING.load(Relaxed).as_ref() }?)
 }
 
 fn map() -> Option<()> {

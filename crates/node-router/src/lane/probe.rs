@@ -46,8 +46,7 @@ pub async fn open(guard: &Guard, keeper: &Keeper, port: ProbePort) -> Result<Tcp
     let slot = Slot::new(port.number, 0);
     let open = |ipv6| {
         let bound = SocketAddr::new(unspecified(ipv6), SHOWN_PORT);
-        let spec =
-            CompanionSpec { sandbox: PROBE_SANDBOX, port_id: port.id, slot: slot, bound, backlog: BACKLOG };
+        let spec = CompanionSpec { sandbox: PROBE_SANDBOX, port_id: port.id, slot, bound, backlog: BACKLOG };
         socket_in(keeper.ask(Command::OpenCompanion(spec), None))
     };
     let companion = if let Ok(companion) = open(true).await { companion } else { open(false).await? };

@@ -88,7 +88,7 @@ impl Rule {
         self.load(&[field]).compare(Operator::Equal, value.as_ref())
     }
 
-    pub fn is_not(self, field: Field, value: impl AsRef<[u8]>) -> Self {
+    pub fn differs(self, field: Field, value: impl AsRef<[u8]>) -> Self {
         self.load(&[field]).compare(Operator::NotEqual, value.as_ref())
     }
 
@@ -107,7 +107,7 @@ impl Rule {
         self.load(&[field]).mask(bits, &none).compare(operator, &none)
     }
 
-    pub fn is_in(self, fields: &[Field], set: &str) -> Self {
+    pub fn in_set(self, fields: &[Field], set: &str) -> Self {
         self.load(fields)
             .and(Expressions::Lookup(vec![Lookup::Set(set.into()), Lookup::SourceRegister(REGISTER)]))
     }
@@ -123,7 +123,7 @@ impl Rule {
         self.is(Field::Family, [nfproto(family)])
     }
 
-    pub fn to_ports(self, protocol: u8, ports: &RangeInclusive<u16>) -> Self {
+    pub fn bound_for(self, protocol: u8, ports: &RangeInclusive<u16>) -> Self {
         self.is(Field::Transport, [protocol]).within(Field::Header(2, 2), port_bounds(ports))
     }
 

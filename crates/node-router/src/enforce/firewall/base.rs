@@ -97,14 +97,14 @@ fn chains(config: &Config, family: Family) -> Vec<(&'static str, Option<Hook>, V
         ["nodes", "sources", "pod_ranges", "own_ranges"].map(|name| set_name(name, family));
     let (source, destination, tunnel) = (Source(family), Destination(family), link(TUNNEL));
     let (from_pod, to_pod) = (|| rule().is(InLink, PODS), || rule().is(OutLink, PODS));
-    let to_node = || rule().ip(family).is_in(&[destination], &nodes);
-    let between_nodes = rule().ip(family).is_in(&[source], &nodes).is_in(&[destination], &nodes);
-    let to_port = |protocol, port| rule().to_ports(protocol, &(port..=port));
-    let (vxlan, lane) = (|| to_port(UDP, config.vxlan_port), || rule().to_ports(TCP, &config.lane_ports));
+    let to_node = || rule().ip(family).in_set(&[destination], &nodes);
+    let between_nodes = rule().ip(family).in_set(&[source], &nodes).in_set(&[destination], &nodes);
+    let to_port = |protocol, port| rule().bound_for(protocol, &(port..=port));
+    let (vxlan, lane) = (|| to_port(UDP, config.vxlan_port), || rule().bound_for(TCP, &config.lane_ports));
     let (reply, dnat) =
         (|| rule().is(Field::Direction, [1]), || rule().has(Field::Status, &32u32.to_ne_bytes(), true));
-    let from_pod_range = rule().ip(family).is_in(&[source], &pod_ranges);
-    let from_own_pod = || rule().ip(family).is_in(&[source], &own_ranges);
+    let from_pod_range = rule().ip(family).in_set(&[source], &pod_ranges);
+    let from_own_pod = || rule().ip(family).in_set(&[source], &own_ranges);
     let free_ports = masquerade_ports(&config.lane_ports, [config.vxlan_port, config.peer_port]);
     let mut chains = Vec::new();
     let mut chain = |name, hook: Option<Hook>, rules: &[Rule]| chains.push((name, hook, rules.to_vec()));
@@ -115,7 +115,7 @@ fn chains(config: &Config, family: Family) -> Vec<(&'static str, Option<Hook>, V
     // Only a registered pod may send, and only from its own address.
     let to_loopback =
         rule().ip(Family::V4).within(Destination(Family::V4), [[127, 0, 0, 0], [127, 255, 255, 255]]);
-    let registered = as_unicast(rule().ip(family).is_in(&[InLink, source], &sources));
+    let registered = as_unicast(rule().ip(family).in_set(&[InLink, source], &sources));
     chain("from_pod", None, &[to_loopback.discard(), registered.accept(), rule().discard()]);
     // These two get a rule for each pod with a DSCP.
     chain("mark_pods", None, &[]);
@@ -155,7 +155,7 @@ fn chains(config: &Config, family: Family) -> Vec<(&'static str, Option<Hook>, V
         to_port(TCP, config.peer_port).discard(),
         vxlan().discard(),
         // A router reaches a replica on its own node through the controller's Service.
-        rule().is_not(InLink, link("lo")).then(&to_port(TCP, config.replica_port)).discard(),
+        rule().differs(InLink, link("lo")).then(&to_port(TCP, config.replica_port)).discard(),
     ];
     chain("node_ports", None, &node_ports);
 
@@ -166,7 +166,7 @@ fn chains(config: &Config, family: Family) -> Vec<(&'static str, Option<Hook>, V
     let ingress = [judged(), back, reply().accept(), forth, to_pod().discard()];
     chain("forward_ingress", Some(("filter", Forward, -1)), &ingress);
     // A node always reaches its pods, but their connections to it are egress like any other.
-    let (others, invalid) = (rule().is_not(InLink, PODS).accept(), in_state(INVALID).discard());
+    let (others, invalid) = (rule().differs(InLink, PODS).accept(), in_state(INVALID).discard());
     let to_own_node = [others, reply().accept(), invalid, rule().by_map(InLink, "egress")];
     chain("input_egress", Some(("filter", LocalIn, -1)), &to_own_node);
     let from_own_node = judged().then(&reply()).then(&in_state(ESTABLISHED)).by_map(OutLink, "egress");
@@ -180,10 +180,10 @@ fn chains(config: &Config, family: Family) -> Vec<(&'static str, Option<Hook>, V
     chain("deny", None, &deny);
 
     let leave = [
-        from_own_pod().is_in(&[destination], &pod_ranges).accept(),
+        from_own_pod().in_set(&[destination], &pod_ranges).accept(),
         // A node would answer a pod's address through the tunnel, past this node's conntrack entry.
-        from_own_pod().is_in(&[destination], &nodes).goto("translate"),
-        from_own_pod().is_not(OutLink, link("lo")).goto("translate"),
+        from_own_pod().in_set(&[destination], &nodes).goto("translate"),
+        from_own_pod().differs(OutLink, link("lo")).goto("translate"),
     ];
     chain("leave", Some(("nat", PostRouting, 99)), if config.masquerade { &leave } else { &leave[..2] });
     // A pod must not get a port that hostlane listens on, or its entry would capture the packets for it.

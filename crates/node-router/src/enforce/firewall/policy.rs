@@ -109,7 +109,7 @@ impl<'a> Compiler<'a> {
                 let element =
                     |member: &Member| (member.port == 0).then_some(Element::Address(member.address));
                 let set = self.group("pods", *group, Kind::Addresses(family), family, element);
-                rules.push(rule().is_in(&[self.peer_address(family)], &set).then(&verdict));
+                rules.push(rule().in_set(&[self.peer_address(family)], &set).then(&verdict));
             }
             rules.extend(self.blocks(allowed_addresses(peers, family), family, &verdict));
         }
@@ -120,7 +120,7 @@ impl<'a> Compiler<'a> {
     fn blocks(&mut self, allowed: Ranges, family: Family, verdict: &Rule) -> Option<Rule> {
         let (address, kind) = (self.peer_address(family), Kind::AddressRanges(family));
         if allowed.len() > FEW {
-            return Some(rule().is_in(&[address], &self.ranges(kind, allowed)).then(verdict));
+            return Some(rule().in_set(&[address], &self.ranges(kind, allowed)).then(verdict));
         }
         let whole = *allowed.first()?.start()..=*allowed.last()?.end();
         let gaps = allowed.gaps(&whole).map(|gap| within(address, kind, &gap).verdict(Verdict::Return, None));
@@ -148,7 +148,7 @@ impl<'a> Compiler<'a> {
                         let element = |it: &Member| Some(Element::Endpoint((it.address, it.port).into()));
                         let set = self.group("named", *group, Kind::Endpoints(family), family, element);
                         let endpoint = [self.peer_address(family), Field::ServerPort];
-                        tests.push(speaks(family, *protocol).is_in(&endpoint, &set));
+                        tests.push(speaks(family, *protocol).in_set(&endpoint, &set));
                     }
                 }
                 Port::Any | Port::Range(..) => {}
@@ -156,7 +156,7 @@ impl<'a> Compiler<'a> {
         }
         for (protocol, ranges) in numbered {
             let ports = match ranges.len() > FEW {
-                true => vec![rule().is_in(&[Field::ServerPort], &self.ranges(Kind::PortRanges, ranges))],
+                true => vec![rule().in_set(&[Field::ServerPort], &self.ranges(Kind::PortRanges, ranges))],
                 false => {
                     ranges.iter().map(|range| within(Field::ServerPort, Kind::PortRanges, range)).collect()
                 }
@@ -168,7 +168,7 @@ impl<'a> Compiler<'a> {
         for (protocol, names) in named {
             for &family in self.families {
                 let (set, own) = (self.own_ports(family, protocol, &names), self.own_address(family));
-                tests.push(speaks(family, protocol).is_in(&[own, Field::ServerPort], &set));
+                tests.push(speaks(family, protocol).in_set(&[own, Field::ServerPort], &set));
             }
         }
         tests

@@ -179,7 +179,7 @@ impl Kind {
             }
             Self::Verdicts => description.extend([
                 SetAttribute::Flags(SetFlags::Map),
-                SetAttribute::DataType(libc::NFT_DATA_VERDICT as u32),
+                SetAttribute::DataType(libc::NFT_DATA_VERDICT),
                 // Tells `nft` that the keys are in host order.
                 SetAttribute::UserData([&[0, 4][..], &1u32.to_ne_bytes()].concat()),
             ]),

@@ -197,7 +197,7 @@ impl Ports {
         let spec = CompanionSpec {
             sandbox: port.sandbox.0,
             port_id: port.id,
-            slot: slot,
+            slot,
             bound: port.bind.address,
             backlog,
         };
@@ -213,7 +213,7 @@ impl Ports {
             self.guard.listeners.remove(&slot);
             self.guard.companions.remove(&slot);
             self.guard.accept_counts.remove(&slot);
-            self.keeper.ask(Command::CloseCompanion { sandbox: port.sandbox.0, slot: slot }, None);
+            self.keeper.ask(Command::CloseCompanion { sandbox: port.sandbox.0, slot }, None);
             self.slots.remove(&slot);
         }
     }

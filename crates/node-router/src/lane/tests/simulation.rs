@@ -19,7 +19,7 @@ use crate::lane::keeper_client::{Event, Reply};
 use crate::lane::server::Peer;
 use crate::lane::server::ports::Reserved;
 
-const SEEDS: u64 = 60;
+const SEEDS: u64 = 120;
 const STEPS: usize = 1500;
 const PODS: u8 = 2;
 const SERVICE: ([u8; 4], u16) = ([10, 96, 0, 1], 80);

@@ -9,9 +9,9 @@ use crate::ratio::{Ratio, quantile};
 use crate::stage::{Network, Stage};
 use crate::workloads::{Route, Turn, Workload};
 
-const ROUNDS: std::ops::RangeInclusive<u16> = 30..=400;
+const ROUNDS: std::ops::RangeInclusive<u16> = 30..=1000;
 /// Rounds end early once every ratio is known this well.
-const MARGIN: f64 = 0.0125;
+const MARGIN: f64 = 0.0175;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -135,7 +135,7 @@ pub fn compare(stage: &Stage, workload: &Workload, placement: Placement, time: D
     let rates = take_turns(networks.len(), time, |index, round| {
         let (network, address) = (networks[index], addresses[index]);
         let server = &stage.casts[&network].server;
-        let sample = (workload.turn)(&Turn { network, client: client(index), server, address, round });
+        let sample = (workload.turn)(&Turn { client: client(index), server, address, round });
         match round {
             0 => bytes[index] = client(index).counters().bytes,
             _ => tails[index].extend(sample.p99),

@@ -24,7 +24,6 @@ pub struct Workload {
 }
 
 pub struct Turn<'a> {
-    pub network: Network,
     pub client: &'a Pod,
     pub server: &'a Pod,
     pub address: SocketAddr,
@@ -349,10 +348,8 @@ fn first_connections(turn: &Turn) -> Sample {
     let server =
         turn.server.start(&[LOAD, "load", "serve", &first.to_string(), "--ports", &PORTS.to_string()]);
     turn.server.await_listener(first.port() + PORTS - 1);
-    if turn.network == Network::Lane {
-        // Nothing in the pod shows when its last listener has been given a lane port.
-        std::thread::sleep(Duration::from_millis(50));
-    }
+    // Nothing in the pod shows when its last listener has been given a lane port. All wait alike.
+    std::thread::sleep(Duration::from_millis(20));
     let sample = load(turn.client, &format!("sweep {first} {PORTS}"));
     server.finish(Duration::ZERO);
     sample

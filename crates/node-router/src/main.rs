@@ -1,7 +1,6 @@
 //! The per-node daemon: overlay, firewall, grants and injection.
 
 use std::process::ExitCode;
-use std::time::Duration;
 
 use clap::Parser;
 use hostlane_api::listener::raise_descriptor_limit;
@@ -51,8 +50,8 @@ fn main() -> anyhow::Result<ExitCode> {
         }),
         Command::Inspect { question } => return Ok(runtime.block_on(inspect::ask(question))),
     };
-    // A pod can keep a blocking thread busy for as long as it likes.
-    runtime.shutdown_timeout(Duration::from_millis(100));
+    // A pod can keep a blocking thread busy for as long as it likes, so the tasks end with the process.
+    std::mem::forget(runtime);
     Ok(outcome.map_or_else(
         |error| {
             tracing::error!("{error:#}");

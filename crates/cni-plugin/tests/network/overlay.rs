@@ -323,3 +323,22 @@ fn a_forward_policy_of_drop_lets_pods_through_and_uninstall_leaves_no_trace() {
     let left = node.host.sh(&format!("ip link; ip route; ip -6 route; nft list ruleset; ls {CNI_FOLDER}"));
     assert!(!["hostlane", "hlv", "244"].iter().any(|trace| left.contains(trace)), "{left}");
 }
+
+#[test]
+fn a_pods_dscp_is_set_on_its_packets_in_both_families() {
+    let cluster = Cluster::new(2);
+    let [a, b] = two_pods(&cluster);
+    cluster.nodes[0].change(|it| it.view.pods.values_mut().for_each(|pod| pod.limits.dscp = Some(8)));
+    let count = |host: &Namespace, rules: &str| {
+        host.sh(&format!(
+            "nft 'table inet seen {{ chain all {{ type filter hook input priority -300; {rules} }}; }}'"
+        ))
+    };
+    count(&b.host, "ip dscp 8 counter; ip6 dscp 8 counter;");
+    count(&cluster.nodes[1].host, "udp dport 4789 ip dscp 8 counter;");
+    assert_talks(&a, &b);
+    for host in [&b.host, &cluster.nodes[1].host] {
+        let seen = host.sh("nft list table inet seen");
+        assert!(seen.contains("packets") && !seen.contains("packets 0 "), "{seen}");
+    }
+}

@@ -163,9 +163,10 @@ impl Rule {
     }
 
     pub fn set_dscp(self, family: Family, dscp: u8) -> Self {
-        let (shift, checksum) =
-            if family == Family::V4 { (2, ChecksumType::Inet) } else { (6, ChecksumType::None) };
-        let checksum = [Payload::CsumType(checksum), Payload::CsumOffset(10)];
+        let (shift, checksum) = match family {
+            Family::V4 => (2, vec![Payload::CsumType(ChecksumType::Inet), Payload::CsumOffset(10)]),
+            Family::V6 => (6, Vec::new()),
+        };
         self.and(payload(Payload::DestinationRegister(REGISTER), NETWORK, 0, 2, []))
             .mask(&(!(0x3f_u16 << shift)).to_be_bytes(), &(u16::from(dscp) << shift).to_be_bytes())
             .and(payload(Payload::SourceRegister(REGISTER), NETWORK, 0, 2, checksum))

@@ -331,7 +331,7 @@ fn a_pods_dscp_is_set_on_its_packets_in_both_families() {
     cluster.nodes[0].change(|it| it.view.pods.values_mut().for_each(|pod| pod.limits.dscp = Some(8)));
     let count = |host: &Namespace, rules: &str| {
         host.sh(&format!(
-            "nft 'table inet seen {{ chain all {{ type filter hook input priority -300; {rules} }}; }}'"
+            "nft 'table inet seen {{ chain marks {{ type filter hook input priority -300; {rules} }}; }}'"
         ))
     };
     count(&b.host, "ip dscp 8 counter; ip6 dscp 8 counter;");

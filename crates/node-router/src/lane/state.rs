@@ -97,9 +97,8 @@ impl State {
             }
             let _ = self.parts.setup.try_send(());
         }
-        let could_shape_changed =
-            std::mem::replace(&mut self.facts.cannot_shape, cannot_shape) != cannot_shape;
-        if could_shape_changed || snapshot.differs_beyond_services(&before) {
+        let shaping_changed = std::mem::replace(&mut self.facts.cannot_shape, cannot_shape) != cannot_shape;
+        if shaping_changed || snapshot.differs_beyond_services(&before) {
             self.reconcile();
             // The revoker has swept already, and does so again now that admission has closed.
             let _ = self.parts.revoker.send(Cause::Change);

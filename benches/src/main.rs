@@ -41,7 +41,7 @@ struct Run {
     /// Run only the benchmarks whose names contain one of these.
     filters: Vec<String>,
     /// How long a benchmark may go on taking turns while its ratios are imprecise.
-    #[arg(long, default_value_t = 90)]
+    #[arg(long, default_value_t = 150)]
     seconds: u64,
     /// The folder for the results.
     #[arg(long, default_value = "target/bench")]

@@ -11,7 +11,7 @@ use crate::workloads::{Route, Turn, Workload};
 
 const ROUNDS: std::ops::RangeInclusive<u16> = 30..=1000;
 /// Rounds end early once every ratio is known this well.
-const MARGIN: f64 = 0.0175;
+const MARGIN: f64 = 0.0225;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

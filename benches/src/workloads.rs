@@ -349,7 +349,7 @@ fn first_connections(turn: &Turn) -> Sample {
         turn.server.start(&[LOAD, "load", "serve", &first.to_string(), "--ports", &PORTS.to_string()]);
     turn.server.await_listener(first.port() + PORTS - 1);
     // Nothing in the pod shows when its last listener has been given a lane port. All wait alike.
-    std::thread::sleep(Duration::from_millis(20));
+    std::thread::sleep(Duration::from_millis(50));
     let sample = load(turn.client, &format!("sweep {first} {PORTS}"));
     server.finish(Duration::ZERO);
     sample

@@ -55,13 +55,10 @@ fn scenario(addresses: Vec<IpAddr>) -> impl Strategy<Value = Scenario> {
         (protocol(), name()).prop_map(|(protocol, name)| Port::Named(protocol, name)),
         (protocol(), 2..5u64).prop_map(|(protocol, group)| Port::Resolved(protocol, GroupId(group))),
     ];
-    // Enough single ports to make a set of them.
-    let crowd = (protocol(), subsequence(&PORTS[..], 0..3)).prop_map(|(protocol, ports)| {
-        ports
-            .into_iter()
-            .chain((100..140).step_by(2))
-            .map(|port| Port::Range(protocol, port..=port))
-            .collect()
+    // Enough single ports, or ranges, to make a set of them.
+    let crowd = (protocol(), subsequence(&PORTS[..], 0..3), 0..2u16).prop_map(|(protocol, ports, more)| {
+        let all = ports.into_iter().chain((100..160).step_by(3));
+        all.map(|port| Port::Range(protocol, port..=port + more)).collect()
     });
     // And enough blocks, with the lowest and the highest address among them.
     let far = (0..20).flat_map(|it| [format!("198.51.{it}.1/32"), format!("2001:db8:{it}::1/128")]);

@@ -155,12 +155,7 @@ impl<'a> Compiler<'a> {
             }
         }
         for (protocol, ranges) in numbered {
-            let ports = match ranges.len() > FEW {
-                true => vec![rule().in_set(&[Field::ServerPort], &self.ranges(Kind::PortRanges, ranges))],
-                false => {
-                    ranges.iter().map(|range| within(Field::ServerPort, Kind::PortRanges, range)).collect()
-                }
-            };
+            let ports = self.numbered_ports(protocol, ranges);
             for &family in self.families {
                 tests.extend(ports.iter().map(|port| speaks(family, protocol).then(port)));
             }
@@ -170,6 +165,24 @@ impl<'a> Compiler<'a> {
                 let (set, own) = (self.own_ports(family, protocol, &names), self.own_address(family));
                 tests.push(speaks(family, protocol).in_set(&[own, Field::ServerPort], &set));
             }
+        }
+        tests
+    }
+
+    fn numbered_ports(&mut self, protocol: Protocol, mut ranges: Ranges) -> Vec<Rule> {
+        let (single, wide): (Ranges, Ranges) = ranges.iter().cloned().partition(|it| it.start() == it.end());
+        let mut tests = Vec::new();
+        // A hash finds a single port sooner than a tree of ranges does.
+        if single.len() > FEW {
+            let set = self.name("numbers", (protocol, &single));
+            tests.push(rule().in_set(&[Field::Protocol, Field::ServerPort], &set));
+            let elements = single.iter().map(|it| Element::Port(number_of(protocol), *it.start() as u16));
+            self.ruleset.set(set, Kind::Ports).extend(elements);
+            ranges = wide;
+        }
+        match ranges.len() > FEW {
+            true => tests.push(rule().in_set(&[Field::ServerPort], &self.ranges(Kind::PortRanges, ranges))),
+            false => tests.extend(ranges.iter().map(|it| within(Field::ServerPort, Kind::PortRanges, it))),
         }
         tests
     }
@@ -244,12 +257,15 @@ fn address_of(client: bool, family: Family) -> Field {
 /// `nft` reads conntrack's port only after a family and a protocol, and leaves one test of the family out when
 /// it lists a rule. With two, a saved ruleset can be loaded again.
 fn speaks(family: Family, protocol: Protocol) -> Rule {
-    let number = match protocol {
+    rule().ip(family).ip(family).is(Field::Protocol, [number_of(protocol)])
+}
+
+fn number_of(protocol: Protocol) -> u8 {
+    match protocol {
         Protocol::Tcp => TCP,
         Protocol::Udp => UDP,
         Protocol::Sctp => libc::IPPROTO_SCTP as u8,
-    };
-    rule().ip(family).ip(family).is(Field::Protocol, [number])
+    }
 }
 
 fn within(field: Field, kind: Kind, range: &RangeInclusive<u128>) -> Rule {

@@ -39,6 +39,8 @@ pub struct Set {
 pub enum Kind {
     Addresses(Family),
     AddressRanges(Family),
+    /// With their protocol: for ports alone the kernel would choose a bitmap, which takes quadratic time to fill.
+    Ports,
     PortRanges,
     Endpoints(Family),
     Sources(Family),
@@ -50,6 +52,7 @@ pub enum Element {
     Address(IpAddr),
     /// The first and last of some addresses or ports, in big-endian order. No two in a set touch.
     Range([u8; 16], [u8; 16]),
+    Port(u8, u16),
     Endpoint(SocketAddr),
     Source(SandboxId, IpAddr),
     Open(SandboxId),
@@ -163,6 +166,7 @@ impl Kind {
             |first: (u32, usize), second: (u32, usize)| (first.0 << 6 | second.0, first.1 + second.1.max(4));
         match self {
             Self::Addresses(family) | Self::AddressRanges(family) => address(family),
+            Self::Ports => pair((12, 4), port),
             Self::PortRanges => port,
             Self::Endpoints(family) => pair(address(family), port),
             Self::Sources(family) => pair(link, address(family)),
@@ -201,6 +205,7 @@ impl Element {
         let only = |parts: &[&[u8]]| vec![vec![key(&parts.concat())]];
         match *self {
             Self::Address(address) => only(&[&octets(address)]),
+            Self::Port(protocol, port) => only(&[&[protocol, 0, 0, 0], &port.to_be_bytes(), &[0; 2]]),
             Self::Endpoint(at) => only(&[&octets(at.ip()), &at.port().to_be_bytes(), &[0; 2]]),
             Self::Source(id, address) => only(&[&link(&id.link()), &octets(address)]),
             Self::Open(id) => maps(id, verdict(ACCEPT, None)),

@@ -44,6 +44,11 @@ impl Snapshot {
         }
     }
 
+    /// Whether this very registration stands. A sandbox that was removed and added again is another.
+    pub fn holds(&self, id: SandboxId, sandbox: &Arc<Sandbox>) -> bool {
+        self.sandboxes.get(&id).is_some_and(|own| Arc::ptr_eq(own, sandbox))
+    }
+
     pub fn own_node(&self) -> Option<&Node> {
         self.view.nodes.get(&self.node_name)
     }

@@ -24,7 +24,7 @@ pub struct Failsafe {
 impl Failsafe {
     /// Only once the table is in place, since its rules are what lets packets through.
     pub fn reconcile(&mut self, snapshot: &Snapshot) -> Result<()> {
-        self.guarded.retain(|id, known| snapshot.sandboxes.get(id).is_some_and(|it| Arc::ptr_eq(it, known)));
+        self.guarded.retain(|id, known| snapshot.holds(*id, known));
         let filters = match &mut self.filters {
             Some(filters) => filters,
             none => none.insert(Filters::load().context("loading its eBPF filters")?),

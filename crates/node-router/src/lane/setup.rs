@@ -80,8 +80,7 @@ impl Setup {
             |state: &State| Vec::from_iter(state.facts.pods.iter().map(|(id, pod)| (*id, pod.is_served)));
         let (snapshot, pods) =
             self.lane.call(move |state| (state.facts.snapshot.clone(), served(state))).await;
-        self.pods
-            .retain(|id, pod| snapshot.sandboxes.get(id).is_some_and(|it| Arc::ptr_eq(it, &pod.sandbox)));
+        self.pods.retain(|id, pod| snapshot.holds(*id, &pod.sandbox));
         let unserved = pods.into_iter().filter(|(id, is_served)| !(*is_served && self.pods.contains_key(id)));
         let unserved = Vec::from_iter(unserved.map(|(id, _)| id));
         for &id in &unserved {

@@ -88,10 +88,8 @@ impl State {
     pub fn follow(&mut self, snapshot: Arc<Snapshot>, cannot_shape: bool) {
         let before = std::mem::replace(&mut self.facts.snapshot, snapshot.clone());
         if !snapshot.sandboxes.is(&before.sandboxes) {
-            let stays = |(id, it): &(&SandboxId, &Arc<Sandbox>)| {
-                snapshot.sandboxes.get(id).is_some_and(|now| Arc::ptr_eq(now, it))
-            };
-            before.sandboxes.iter().filter(|known| !stays(known)).for_each(|(id, _)| self.forget(*id));
+            let gone = before.sandboxes.iter().filter(|(id, known)| !snapshot.holds(**id, known));
+            gone.for_each(|(id, _)| self.forget(*id));
             for (id, _) in snapshot.sandboxes.iter().filter(|(_, sandbox)| sandbox.pod.is_some()) {
                 self.facts.pods.entry(*id).or_default();
             }

@@ -67,7 +67,7 @@ test-endurance: lab-ready ## Run the churn, restart and soak tests at full lengt
 
 test-kernel: packages ## Run the guard's tests on Linux 6.1, under QEMU
 	$(CARGO) test $(WORKSPACE) --no-run --message-format json-render-diagnostics >$(TARGET)/tests.json
-	$(LAB)/vm/run env HOSTLANE_EXPECT_LSM=1 sh -ec 'for test; do "$$test"; done' - $$(jq -r \
+	$(LAB)/vm/run sh -ec 'for test; do "$$test"; done' - $$(jq -r \
 		'select(.profile.test and (.package_id | test("hostlane-(ebpf|kernel)"))) | .executable' $(TARGET)/tests.json)
 
 fuzz: packages ## Fuzz each parser for ten minutes

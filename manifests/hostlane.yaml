@@ -202,7 +202,7 @@ spec:
             - --masquerade=true
             - --lane-ports=61000-64999
             - --max-pod-sockets=16384
-            - --require-lsm=false
+            - --max-pod-buffer-mib=256
             - --deny-action=drop
             - "--nri-socket=/host/nri/nri.sock"
           image: "hostlane:0.1.0"

@@ -64,7 +64,6 @@ impl Row for NodeStatus {
             ("POLICIES", self.policies.to_string()),
             ("LANE PODS", format!("{}/{}", self.lane_pods, self.pods)),
             ("PEERS UP", format!("{}/{}", self.peers.len() - failing.len(), self.peers.len())),
-            ("LSM", either(self.lsm, "on", "off")),
             ("VERSION", self.version.clone()),
             ("TROUBLE", notes.join("; ")),
         ]

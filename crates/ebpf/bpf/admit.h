@@ -14,18 +14,6 @@
 #include "syn_option.h"
 
 #define MAX_SLOTS 256
-#define MAX_OPTIONS 16
-#define OPTION_END 0
-#define OPTION_NOP 1
-
-struct tcp_start {
-	__be16 source;
-	__be16 destination;
-	__be32 sequence[2];
-	__u8 length;
-	__u8 flags;
-	__be16 rest[3];
-};
 
 static __always_inline bool read_source(void *ctx, __be16 ether_type, struct address *source)
 {
@@ -37,25 +25,11 @@ static __always_inline bool read_source(void *ctx, __be16 ether_type, struct add
 					    sizeof(__u32), BPF_HDR_START_NET);
 }
 
-static __always_inline bool find_option(struct sk_reuseport_md *ctx, __u32 end, struct syn_option *option)
-{
-	__u32 offset = sizeof(struct tcp_start);
-	for (int i = 0; i < MAX_OPTIONS && offset + sizeof(*option) <= end; i++) {
-		if (bpf_skb_load_bytes(ctx, offset, option, sizeof(*option)) || option->kind == OPTION_END)
-			return false;
-		if (option->kind == SYN_OPTION_KIND && option->length == sizeof(*option) &&
-		    option->experiment == bpf_htons(SYN_OPTION_EXPERIMENT))
-			return option->version == SYN_OPTION_VERSION;
-		offset += option->kind == OPTION_NOP ? 1 : option->length;
-	}
-	return false;
-}
-
 static __always_inline bool record_syn(struct sk_reuseport_md *ctx, struct tcp_start *tcp,
 				       struct handshake_key *key, __u64 port_id)
 {
 	struct syn_option option;
-	if (!find_option(ctx, (tcp->length >> 4) * 4, &option))
+	if (!find_option(ctx, 0, tcp, &option))
 		return false;
 	struct handshake handshake = {
 		.ticket = bpf_be64_to_cpu(option.ticket),

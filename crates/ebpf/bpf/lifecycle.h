@@ -5,7 +5,6 @@
 #include "maps.h"
 #include "syn_option.h"
 
-#define FIRST_UNPRIVILEGED_PORT 1024
 // A doorbell costs about what the lane saves on four round trips, and so does a host socket within one node.
 #define SHORT_SEGMENTS 8
 #define SHORT_BYTES 16384
@@ -21,12 +20,7 @@ static __always_inline struct handshake_key handshake_key_of(struct bpf_sock_ops
 
 static __always_inline void on_connect(struct bpf_sock_ops *ops, struct tag *tag)
 {
-	// The pod picks source ports of its own. Shifted, the node's cannot be mistaken for them.
-	struct pod *pod = bpf_map_lookup_elem(&pods, &tag->sandbox);
-	__u32 shift = pod ? pod->port_shift : 0;
-	__u32 port = ops->local_port;
-	tag->local_port = port >= FIRST_UNPRIVILEGED_PORT + shift ? port - shift : port;
-
+	tag->local_port = ops->local_port;
 	struct usage *usage = bpf_map_lookup_elem(&usages, &tag->sandbox);
 	if (usage)
 		__sync_fetch_and_add(&usage->dialed, 1);
@@ -49,8 +43,6 @@ static __always_inline void write_option(struct bpf_sock_ops *ops, struct tag *t
 static __always_inline void on_accept(struct bpf_sock_ops *ops, struct tag *tag)
 {
 	tag->role = ROLE_SERVER;
-	// The one option that Linux does not pass on to an accepted socket.
-	tag->shadow[SHADOW_PRIORITY] = 0;
 	struct handshake_key key = handshake_key_of(ops);
 	struct handshake *handshake = bpf_map_lookup_elem(&handshakes, &key);
 	if (handshake) {
@@ -76,6 +68,16 @@ static __always_inline void count_close(struct bpf_sock_ops *ops, struct close_c
 		__sync_fetch_and_add(&close_counts->short_lived, 1);
 }
 
+static __always_inline void count_time_wait(__u64 sandbox)
+{
+	struct pod *pod = bpf_map_lookup_elem(&pods, &sandbox);
+	__u32 now = period();
+	if (pod && pod->time_waits >> 16 == now)
+		__sync_fetch_and_add(&pod->time_waits, 1);
+	else if (pod)
+		pod->time_waits = now << 16 | 1;
+}
+
 static __always_inline void on_close(struct bpf_sock_ops *ops, struct tag *tag)
 {
 	// Not sooner: a segment right behind the final ACK may still be judged as part of the handshake.
@@ -90,6 +92,8 @@ static __always_inline void on_close(struct bpf_sock_ops *ops, struct tag *tag)
 		struct grant *grant = bpf_map_lookup_elem(&grants, &key);
 		if (grant)
 			count_close(ops, &grant->close_counts);
+		if (ops->args[0] == BPF_TCP_FIN_WAIT2 || ops->args[0] == BPF_TCP_CLOSING)
+			count_time_wait(tag->sandbox);
 	}
 	struct usage *usage = bpf_map_lookup_elem(&usages, &tag->sandbox);
 	if (usage) {

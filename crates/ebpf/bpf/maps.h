@@ -22,10 +22,8 @@ enum role {
 
 // Options that a pod may set and read back, but that never reach the host socket.
 enum shadow {
-	SHADOW_TOS,
-	SHADOW_TCLASS,
-	SHADOW_PRIORITY,
-	SHADOW_V6ONLY,
+	// The layout has three unused places first.
+	SHADOW_V6ONLY = 3,
 	SHADOW_REUSEADDR,
 	SHADOW_REUSEPORT,
 	SHADOWS,
@@ -52,9 +50,8 @@ struct tag {
 // A sandbox that may use the lane.
 struct pod {
 	__u32 max_connections;
-	// Subtracted from a node's source port before a pod sees it.
-	__u16 port_shift;
-	__u16 reserved;
+	// The guard's own. In the lower half, the source ports left in TIME_WAIT during the period in the upper.
+	__u32 time_waits;
 };
 
 struct usage {
@@ -148,6 +145,26 @@ struct handshake {
 	__u16 reserved[3];
 };
 
+// The lane's network namespace, and its link as the node and as the namespace number it.
+struct namespace {
+	__u64 cookie;
+	// By which the node's namespace knows it.
+	__u32 id;
+	__u32 link;
+	__u32 inner_link;
+	__u32 reserved;
+};
+
+// A node that the lane reaches, by its address. This node is one too, over its loopback.
+struct peer {
+	struct address own_node;
+	__u32 uplink;
+};
+
+struct port_set {
+	bool has[1 << 16];
+};
+
 #define MAP(name, map_type, flags, entries, key_type, value_type) \
 	struct {                                                  \
 		__uint(type, BPF_MAP_TYPE_##map_type);            \
@@ -174,7 +191,22 @@ MAP(listeners, SOCKHASH, 0, 16384, __u32, __u64);
 MAP(companions, SOCKHASH, 0, 16384, __u32, __u64);
 MAP(accept_counts, HASH, BPF_F_NO_PREALLOC, 16384, __u32, struct accept_counts);
 
+MAP(namespace, ARRAY, 0, 1, __u32, struct namespace);
+MAP(peers, HASH, BPF_F_NO_PREALLOC, 16384, struct address, struct peer);
+// Every lane port that a SYN has been sent to. Nodes differ in their ranges while a change rolls out.
+MAP(ports_in_use, ARRAY, 0, 1, __u32, struct port_set);
+// Whether some pod has a limit on what it receives.
+MAP(shaped, ARRAY, 0, 1, __u32, __u32);
+
 #define ALLOW 1
+// Marks a packet between two pods of one node, on its way from the boundary back to the shaper.
+#define HAIRPIN 0x686c0002
+
+static __always_inline void *only_entry(void *array)
+{
+	__u32 first = 0;
+	return bpf_map_lookup_elem(array, &first);
+}
 
 static __always_inline int refuse(int error)
 {

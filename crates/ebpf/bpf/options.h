@@ -1,4 +1,6 @@
 // Which socket options a pod may use on a host socket: those that touch only its own connection.
+//
+// 32-bit system calls skip these hooks, so they are only a first line. The boundary is what holds.
 #pragma once
 
 #include <asm/socket.h>
@@ -12,8 +14,6 @@
 #include "maps.h"
 
 #define SOL_TLS 282
-// In both IP families.
-#define SO_ORIGINAL_DST 80
 // Later than some distributions' headers.
 #define OPTION_IP_LOCAL_PORT_RANGE 51
 #define OPTION_TCP_RTO_MAX_MS 44
@@ -29,15 +29,15 @@ enum treatment {
 	ALLOWED,
 	// Succeeds and does nothing: it would matter only before a handshake that is not the pod's to shape.
 	IGNORED,
-	// Allowed if timestamps come back without the packet, whose headers hold node addresses.
+	// Allowed if timestamps come back without the packet, whose frame holds the uplink's addresses.
 	TIMESTAMPING,
+	// Allowed for TLS. Another protocol could put a socket that has no tag in this one's place.
+	UPPER_LAYER,
 };
 
 static __always_inline int socket_treatment(int name)
 {
 	switch (name) {
-	case SO_PRIORITY:
-		return SHADOW_PRIORITY;
 	case SO_REUSEADDR:
 		return SHADOW_REUSEADDR;
 	case SO_REUSEPORT:
@@ -52,6 +52,7 @@ static __always_inline int socket_treatment(int name)
 	case SO_PROTOCOL:
 	case SO_DOMAIN:
 
+	case SO_PRIORITY:
 	case SO_BROADCAST:
 	case SO_SNDBUF:
 	case SO_RCVBUF:
@@ -91,6 +92,8 @@ static __always_inline int tcp_treatment(int name)
 	case TCP_FASTOPEN_KEY:
 	case TCP_SAVE_SYN:
 		return IGNORED;
+	case TCP_ULP:
+		return UPPER_LAYER;
 	case TCP_NODELAY:
 	case TCP_MAXSEG:
 	case TCP_CORK:
@@ -107,7 +110,6 @@ static __always_inline int tcp_treatment(int name)
 	case TCP_THIN_DUPACK:
 	case TCP_USER_TIMEOUT:
 	case TCP_NOTSENT_LOWAT:
-	case TCP_ULP:
 	case TCP_INQ:
 	case OPTION_TCP_RTO_MAX_MS:
 	case OPTION_TCP_RTO_MIN_US:
@@ -120,11 +122,10 @@ static __always_inline int tcp_treatment(int name)
 static __always_inline int ipv4_treatment(int name)
 {
 	switch (name) {
-	case IP_TOS:
-		return SHADOW_TOS;
 	case IP_OPTIONS:
 	case OPTION_IP_LOCAL_PORT_RANGE:
 		return IGNORED;
+	case IP_TOS:
 	case IP_TTL:
 	case IP_MINTTL:
 	case IP_MTU_DISCOVER:
@@ -142,10 +143,9 @@ static __always_inline int ipv4_treatment(int name)
 static __always_inline int ipv6_treatment(int name)
 {
 	switch (name) {
-	case IPV6_TCLASS:
-		return SHADOW_TCLASS;
 	case IPV6_V6ONLY:
 		return SHADOW_V6ONLY;
+	case IPV6_TCLASS:
 	case IPV6_UNICAST_HOPS:
 	case IPV6_MINHOPCOUNT:
 	case IPV6_MTU_DISCOVER:
@@ -175,48 +175,11 @@ static __always_inline int treatment_of(int level, int name)
 	return FORBIDDEN;
 }
 
-static __always_inline bool reveals_node(int level, int name)
-{
-	if (level == IPPROTO_IP)
-		return name == SO_ORIGINAL_DST || name == IP_PKTOPTIONS;
-	return level == IPPROTO_IPV6 && (name == SO_ORIGINAL_DST || name == IPV6_2292PKTOPTIONS);
-}
-
-// Stores an option as the kernel would read it back.
-static __always_inline void shadow(struct tag *tag, int which, int value)
-{
-	const int ecn = 3;
-	switch (which) {
-	case SHADOW_TOS:
-		value &= 0xff & ~ecn;
-		// The kernel derives a priority from the throughput and low-delay bits.
-		if (value != tag->shadow[SHADOW_TOS])
-			tag->shadow[SHADOW_PRIORITY] = 0x4620 >> ((value >> 3 & 3) * 4) & 0xf;
-		tag->shadow[SHADOW_TOS] = value;
-		break;
-	case SHADOW_TCLASS:
-		tag->shadow[SHADOW_TCLASS] = value < 0 ? 0 : value & 0xff & ~ecn;
-		break;
-	case SHADOW_PRIORITY:
-		tag->shadow[SHADOW_PRIORITY] = value;
-		break;
-	case SHADOW_V6ONLY:
-		tag->shadow[SHADOW_V6ONLY] = !!value;
-		break;
-	case SHADOW_REUSEADDR:
-		tag->shadow[SHADOW_REUSEADDR] = !!value;
-		break;
-	case SHADOW_REUSEPORT:
-		tag->shadow[SHADOW_REUSEPORT] = !!value;
-		break;
-	}
-}
-
 SEC("cgroup/setsockopt")
 int set_option(struct bpf_sockopt *ctx)
 {
 	struct tag *tag = tag_of(ctx->sk);
-	int treatment = tag ? treatment_of(ctx->level, ctx->optname) : ALLOWED;
+	__u32 treatment = tag ? treatment_of(ctx->level, ctx->optname) : ALLOWED;
 	if (!tag || treatment == ALLOWED) {
 		ctx->optlen = KERNEL_USES_ORIGINAL;
 		return ALLOW;
@@ -234,42 +197,34 @@ int set_option(struct bpf_sockopt *ctx)
 		*value |= SOF_TIMESTAMPING_OPT_TSONLY;
 		return ctx->optlen > 0 && ctx->optlen <= 16 ? ALLOW : refuse(EINVAL);
 	}
-	if (treatment != IGNORED && treatment != SHADOW_TOS && ctx->optlen < (int)sizeof(*value))
+	if (treatment == UPPER_LAYER) {
+		const int tls = bpf_htonl('t' << 24 | 'l' << 16 | 's' << 8);
+		return *value == tls && ctx->optlen > 0 && ctx->optlen <= 16 ? ALLOW : refuse(ENOENT);
+	}
+	if (treatment != IGNORED && ctx->optlen < (int)sizeof(*value))
 		return refuse(EINVAL);
 	if (treatment == SHADOW_V6ONLY && (tag->role == ROLE_CLIENT || tag->role == ROLE_SERVER))
 		return refuse(EINVAL);
-	shadow(tag, treatment, *value);
+	barrier_var(treatment);
+	if (treatment < SHADOWS)
+		tag->shadow[treatment] = !!*value;
 	ctx->optlen = KERNEL_SKIPS;
 	return ALLOW;
 }
 
-// Runs after the kernel has answered into the caller's buffer, which a second thread could be watching:
-// only `hide_options` in lsm.h keeps a node's address from a determined pod.
 SEC("cgroup/getsockopt")
 int get_option(struct bpf_sockopt *ctx)
 {
-	struct tag *tag = tag_of(ctx->sk);
-	int *value = ctx->optval;
-	if (!tag || ctx->retval)
-		goto unchanged;
-
-	if (ctx->level == IPPROTO_IP && ctx->optname == SO_ORIGINAL_DST) {
-		struct sockaddr_in *original = ctx->optval;
-		if ((void *)(original + 1) > ctx->optval_end)
-			goto unchanged;
-		bool client = tag->role == ROLE_CLIENT;
-		original->sin_addr.s_addr = client ? tag->peer.word[3] : tag->local.word[3];
-		original->sin_port = bpf_htons(client ? tag->peer_port : tag->local_port);
-		return ALLOW;
-	}
-
 	__u32 which = treatment_of(ctx->level, ctx->optname);
 	barrier_var(which);
-	if (which < SHADOWS && (void *)(value + 1) <= ctx->optval_end) {
-		*value = tag->shadow[which];
-		return ALLOW;
+	if (which < SHADOWS && !ctx->retval) {
+		struct tag *tag = tag_of(ctx->sk);
+		int *value = ctx->optval;
+		if (tag && (void *)(value + 1) <= ctx->optval_end) {
+			*value = tag->shadow[which];
+			return ALLOW;
+		}
 	}
-unchanged:
 	ctx->optlen = KERNEL_USES_ORIGINAL;
 	return ALLOW;
 }

@@ -4,13 +4,9 @@
 // their lane packets. It is attached only while a pod on the node has a limit.
 
 #include <asm/socket.h>
-#include <linux/if_ether.h>
-#include <linux/in.h>
-#include <linux/ip.h>
-#include <linux/ipv6.h>
-#include <linux/tcp.h>
+#include <linux/pkt_cls.h>
 
-#include "maps.h"
+#include "segment.h"
 
 // src/shaper.rs mirrors this. Zero means no limit.
 struct limit {
@@ -21,17 +17,11 @@ struct limit {
 	__u32 dscp;
 };
 
-struct settings {
-	__u32 first_lane_port;
-	__u32 last_lane_port;
-	// Has no room for a packet.
-	__u32 discard_class;
-};
-
 // By sandbox, and by the index of its veth.
 MAP(limits, HASH, BPF_F_NO_PREALLOC, 4096, __u64, struct limit);
 MAP(link_limits, HASH, BPF_F_NO_PREALLOC, 4096, __u64, struct limit);
-MAP(settings, ARRAY, 0, 1, __u32, struct settings);
+// The class that has no room for a packet.
+MAP(discard_class, ARRAY, 0, 1, __u32, __u32);
 // On each paced socket: when what it has sent so far would have left at its rate, in nanoseconds.
 MAP(paced, SK_STORAGE, BPF_F_NO_PREALLOC, 0, int, __u64);
 
@@ -43,12 +33,6 @@ MAP(paced, SK_STORAGE, BPF_F_NO_PREALLOC, 0, int, __u64);
 // How far a connection may run ahead of its rate: TCP does not pace its first segments.
 #define GRACE_TIME (SECOND / 10)
 #define GRACE_BYTES (128 * 1024ULL)
-
-static __always_inline struct settings *the_settings(void)
-{
-	__u32 only = 0;
-	return bpf_map_lookup_elem(&settings, &only);
-}
 
 static __always_inline struct limit *limit_of(void *sk)
 {
@@ -88,67 +72,30 @@ int to_pod(struct __sk_buff *skb)
 	return limit ? sort_into(skb, limit->ingress_class) : NO_MATCH;
 }
 
-// The lane: the node's uplinks and its loopback.
+// The lane. What a pod sends is sorted on the node's uplinks and its loopback, and what it receives on the
+// namespace's link.
 
-struct segment {
-	struct bpf_sock_tuple tuple;
-	__u32 tuple_size;
-	__u32 payload;
-	struct tcphdr tcp;
-};
-
-// Nodes send lane packets with no IP options or extension headers.
-static __always_inline bool read_segment(struct __sk_buff *skb, struct segment *segment)
+static __always_inline __u32 payload_of(struct __sk_buff *skb)
 {
-	struct tcphdr *tcp = &segment->tcp;
-	__u32 offset = ETH_HLEN;
-	if (skb->protocol == bpf_htons(ETH_P_IP)) {
-		struct iphdr ip;
-		if (bpf_skb_load_bytes(skb, offset, &ip, sizeof(ip)) || ip.protocol != IPPROTO_TCP ||
-		    bpf_skb_load_bytes(skb, offset += sizeof(ip), tcp, sizeof(*tcp)))
-			return false;
-		segment->tuple.ipv4 = (typeof(segment->tuple.ipv4)){ ip.saddr, ip.daddr, tcp->source, tcp->dest };
-		segment->tuple_size = sizeof(segment->tuple.ipv4);
-	} else {
-		struct ipv6hdr ip;
-		if (skb->protocol != bpf_htons(ETH_P_IPV6) || bpf_skb_load_bytes(skb, offset, &ip, sizeof(ip)) ||
-		    ip.nexthdr != IPPROTO_TCP || bpf_skb_load_bytes(skb, offset += sizeof(ip), tcp, sizeof(*tcp)))
-			return false;
-		__builtin_memcpy(segment->tuple.ipv6.saddr, &ip.saddr, sizeof(ip.saddr));
-		__builtin_memcpy(segment->tuple.ipv6.daddr, &ip.daddr, sizeof(ip.daddr));
-		segment->tuple.ipv6.sport = tcp->source;
-		segment->tuple.ipv6.dport = tcp->dest;
-		segment->tuple_size = sizeof(segment->tuple.ipv6);
-	}
-	segment->payload = skb->len - offset - tcp->doff * 4;
-	return true;
-}
-
-static __always_inline void mark(struct __sk_buff *skb, __u32 dscp)
-{
-	// Both versions keep the field within their first 16 bits.
-	__be16 old;
-	if (bpf_skb_load_bytes(skb, ETH_HLEN, &old, sizeof(old)))
-		return;
-	bool ipv4 = skb->protocol == bpf_htons(ETH_P_IP);
-	int shift = ipv4 ? 2 : 6;
-	__be16 new = bpf_htons((bpf_ntohs(old) & ~(0x3f << shift)) | dscp << shift);
-	if (!bpf_skb_store_bytes(skb, ETH_HLEN, &new, sizeof(new), 0) && ipv4)
-		bpf_l3_csum_replace(skb, ETH_HLEN + __builtin_offsetof(struct iphdr, check), old, new, sizeof(new));
+	struct headers headers;
+	struct tcp_start tcp;
+	if (!read_headers(skb, ETH_HLEN, &headers) || bpf_skb_load_bytes(skb, headers.offset, &tcp, sizeof(tcp)))
+		return 0;
+	return skb->len - headers.offset - (tcp.length >> 4) * 4;
 }
 
 // Pacing is a socket option, which the pod can change. This is what makes that pointless.
 static __always_inline bool outruns_pacing(struct __sk_buff *skb, struct bpf_sock *sk, __u64 rate)
 {
-	struct segment segment = {};
+	__u64 payload = payload_of(skb);
 	__u64 *due = bpf_sk_storage_get(&paced, sk, 0, BPF_SK_STORAGE_GET_F_CREATE);
-	if (!due || !read_segment(skb, &segment) || !segment.payload)
+	if (!due || !payload)
 		return false;
 	__u64 now = bpf_ktime_get_ns();
 	__u64 start = *due > now ? *due : now;
 	if (start - now > GRACE_TIME + GRACE_BYTES * SECOND / rate)
 		return true;
-	*due = start + segment.payload * SECOND / (rate + rate / 32);
+	*due = start + payload * SECOND / (rate + rate / 32);
 	return false;
 }
 
@@ -162,41 +109,60 @@ int lane_out(struct __sk_buff *skb)
 	struct bpf_sock *listener = bpf_get_listener_sock(sender);
 	struct bpf_sock *sk = listener ? listener : bpf_sk_fullsock(sender);
 	struct limit *limit = sk ? limit_of(sk) : NULL;
-	struct settings *settings = limit ? the_settings() : NULL;
-	if (!settings)
+	__u32 *discard = limit ? only_entry(&discard_class) : NULL;
+	if (!discard)
 		return NO_MATCH;
 
 	__u32 rate = limit->connection_rate;
 	bool charged = limit->egress_class && skb->priority == limit->egress_class;
 	if (rate && !listener && !charged && outruns_pacing(skb, sk, rate))
-		return sort_into(skb, settings->discard_class);
+		return sort_into(skb, *discard);
 	if (limit->dscp)
-		mark(skb, limit->dscp);
+		set_dscp(skb, limit->dscp);
 	return sort_into(skb, limit->egress_class);
 }
 
-static __always_inline bool is_lane_port(struct settings *settings, __be16 port)
+static __always_inline __u32 receivers_class(struct __sk_buff *skb, __u64 netns)
 {
-	return bpf_ntohs(port) >= settings->first_lane_port && bpf_ntohs(port) <= settings->last_lane_port;
+	struct headers headers;
+	bool is_tcp = read_headers(skb, ETH_HLEN, &headers) && headers.protocol == IPPROTO_TCP;
+	struct bpf_sock *receiver = is_tcp ? receiver_of(skb, &headers, netns) : NULL;
+	if (!receiver)
+		return 0;
+	// Any node can send to a companion, and must not use up its pod's limit by that.
+	struct bpf_sock *sk = receiver->state == BPF_TCP_LISTEN ? NULL : bpf_sk_fullsock(receiver);
+	struct limit *limit = sk ? limit_of(sk) : NULL;
+	bpf_sk_release(receiver);
+	return limit ? limit->ingress_class : 0;
 }
 
 SEC("tc")
 int lane_in(struct __sk_buff *skb)
 {
-	struct segment segment = {};
-	struct settings *settings = the_settings();
-	if (!settings || !read_segment(skb, &segment) ||
-	    !(is_lane_port(settings, segment.tcp.source) || is_lane_port(settings, segment.tcp.dest)))
-		return NO_MATCH;
-	struct bpf_sock *sk = segment.tuple_size == sizeof(segment.tuple.ipv4) ?
-		bpf_sk_lookup_tcp(skb, &segment.tuple, sizeof(segment.tuple.ipv4), BPF_F_CURRENT_NETNS, 0) :
-		bpf_sk_lookup_tcp(skb, &segment.tuple, sizeof(segment.tuple.ipv6), BPF_F_CURRENT_NETNS, 0);
-	if (!sk)
-		return NO_MATCH;
-	// Anyone can send to a companion, and must not use up its pod's limit by that.
-	struct limit *limit = sk->state == BPF_TCP_LISTEN ? NULL : limit_of(sk);
-	bpf_sk_release(sk);
-	return limit ? sort_into(skb, limit->ingress_class) : NO_MATCH;
+	struct namespace *lane = only_entry(&namespace);
+	return lane ? sort_into(skb, receivers_class(skb, lane->id)) : NO_MATCH;
+}
+
+// Between two pods of one node, a packet would meet neither filter. If either pod has a limit, it goes from the
+// namespace's loopback out through the boundary, over the node's loopback, and in again.
+
+SEC("tc")
+int hairpin_out(struct __sk_buff *skb)
+{
+	struct namespace *lane = only_entry(&namespace);
+	struct bpf_sock *sender = skb->sk;
+	struct bpf_sock *sk = sender ? bpf_sk_fullsock(sender) : NULL;
+	struct limit *limit = sk ? limit_of(sk) : NULL;
+	bool is_limited = (limit && (limit->egress_class || limit->connection_rate)) ||
+			  receivers_class(skb, BPF_F_CURRENT_NETNS);
+	return lane && is_limited ? bpf_redirect(lane->inner_link, 0) : TC_ACT_UNSPEC;
+}
+
+SEC("tc")
+int hairpin_in(struct __sk_buff *skb)
+{
+	struct namespace *lane = skb->mark == HAIRPIN ? only_entry(&namespace) : NULL;
+	return lane ? bpf_redirect(lane->link, 0) : TC_ACT_UNSPEC;
 }
 
 // Pacing.

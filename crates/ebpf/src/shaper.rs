@@ -6,7 +6,6 @@
 use std::collections::HashMap;
 use std::fs;
 use std::io;
-use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, OwnedFd};
 
 use hostlane_kernel::host::GuardPaths;
@@ -17,9 +16,9 @@ use crate::guard::load::attach;
 use crate::guard::{map_path, program_path};
 
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shaper.bpf.o"));
-/// These hang on sockets, so they last as long as the guard.
-const SHARED_MAPS: [&str; 2] = ["tags", "paced"];
-const OWN_MAPS: [&str; 3] = ["limits", "link_limits", "settings"];
+/// These hang on sockets or are the boundary's too, so they last as long as the guard.
+const SHARED_MAPS: [&str; 4] = ["tags", "paced", "namespace", "shaped"];
+const OWN_MAPS: [&str; 3] = ["limits", "link_limits", "discard_class"];
 const PACE_NEW: &str = "pace_new";
 
 /// As `bpf/shaper.bpf.c` lays it out. Zero means no limit.
@@ -33,13 +32,16 @@ pub struct Limit {
     pub dscp: u32,
 }
 
-/// Each gives a packet that it matches the priority that names its HTB class.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Classifier {
+    // Each of these gives a packet that it matches the priority that names its HTB class.
     FromPod,
     ToPod,
     LaneOut,
     LaneIn,
+    // These two redirect packets by themselves.
+    HairpinOut,
+    HairpinIn,
 }
 
 pub struct Shaper {
@@ -52,11 +54,7 @@ pub struct Shaper {
 
 impl Shaper {
     /// Packets beyond a connection's own limit are sorted into `discard_class`.
-    pub fn load(
-        paths: GuardPaths,
-        lane_ports: &RangeInclusive<u16>,
-        discard_class: u32,
-    ) -> libbpf_rs::Result<Self> {
+    pub fn load(paths: GuardPaths, discard_class: u32) -> libbpf_rs::Result<Self> {
         for directory in [map_path(&paths.pins, ""), program_path(&paths.pins, "")] {
             fs::create_dir_all(directory)?;
         }
@@ -72,8 +70,7 @@ impl Shaper {
         let object = object.load()?;
         let pace_all = program(&object, "pace_all")?.attach()?;
         let shaper = Self { paths, object, pace_all, paced: None };
-        let settings = [(*lane_ports.start()).into(), (*lane_ports.end()).into(), discard_class];
-        shaper.map("settings")?.update(0u32.as_bytes(), settings.as_bytes(), MapFlags::ANY)?;
+        shaper.set_only_entry("discard_class", discard_class)?;
         Ok(shaper)
     }
 
@@ -83,6 +80,8 @@ impl Shaper {
             Classifier::ToPod => "to_pod",
             Classifier::LaneOut => "lane_out",
             Classifier::LaneIn => "lane_in",
+            Classifier::HairpinOut => "hairpin_out",
+            Classifier::HairpinIn => "hairpin_in",
         };
         Ok(program(&self.object, name)?.as_fd().try_clone_to_owned()?)
     }
@@ -98,10 +97,10 @@ impl Shaper {
                 map.keys().filter(|key| !limits.keys().any(|kept| kept.as_bytes() == key)).collect();
             stale.iter().try_for_each(|key| map.delete(key))?;
         }
-        Ok(())
+        self.set_only_entry("shaped", pods.values().any(|limit| limit.ingress_class != 0).into())
     }
 
-    /// Has new and live lane connections keep to the rates that were set.
+    /// Has new and live lane connections keep to the rates that were set. The caller is in their namespace.
     pub fn pace(&mut self, pods: &HashMap<u64, Limit>) -> libbpf_rs::Result<()> {
         let rates = pods.iter().map(|(sandbox, limit)| (*sandbox, limit.connection_rate));
         let rates: HashMap<_, _> = rates.filter(|(_, rate)| *rate != 0).collect();
@@ -112,11 +111,15 @@ impl Shaper {
             } else if pin.exists() {
                 fs::remove_file(pin)?;
             }
-            // Reading the iterator runs its program on every TCP socket of the node.
+            // Reading the iterator runs its program on every TCP socket there.
             io::copy(&mut Iter::new(&self.pace_all)?, &mut io::sink())?;
             self.paced = Some(rates);
         }
         Ok(())
+    }
+
+    fn set_only_entry(&self, array: &str, value: u32) -> libbpf_rs::Result<()> {
+        self.map(array)?.update(0u32.as_bytes(), value.as_bytes(), MapFlags::ANY)
     }
 
     fn map(&self, name: &str) -> libbpf_rs::Result<MapHandle> {

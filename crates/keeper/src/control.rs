@@ -10,7 +10,7 @@ use std::{fs, io};
 
 use hostlane_ebpf::guard::records::Slot;
 use hostlane_ebpf::guard::sockets::CompanionSpec;
-use hostlane_kernel::passing;
+use hostlane_kernel::{host, passing};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -58,8 +58,6 @@ pub struct PodSpec {
     pub directory: PathBuf,
     pub netns: PathBuf,
     pub max_sockets: u32,
-    /// As [`hostlane_ebpf::guard::Guard::spare`] takes them.
-    pub source_ports: u32,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -78,10 +76,11 @@ pub enum KeeperEvent {
     ShortConnections(Slot),
 }
 
-/// Tells one keeper program from another. An installed program is replaced, never rewritten.
+/// Tells one keeper from another, by its program and the namespace that it works in. An installed program is
+/// replaced, never rewritten.
 pub fn build_of(program: &Path) -> io::Result<String> {
-    let file = fs::metadata(program)?;
-    Ok(format!("{}-{}-{}", file.ino(), file.len(), file.mtime()))
+    let (file, netns) = (fs::metadata(program)?, host::lane_netns()?.ok_or(io::ErrorKind::NotFound)?);
+    Ok(format!("{}-{}-{}-{}", file.ino(), file.len(), file.mtime(), netns.metadata()?.ino()))
 }
 
 pub struct Channel(pub UnixStream);

@@ -30,7 +30,7 @@ const PREVIEW: usize = 4096;
 pub type DoorbellKey = (SocketAddr, u16);
 
 pub struct Doorbells {
-    node_netns: File,
+    lane_netns: File,
     pod_netns: File,
     pod_sockets: SocketDiag,
     ringing: HashMap<DoorbellKey, Doorbell>,
@@ -60,7 +60,7 @@ enum DoorbellState {
 impl Doorbells {
     pub fn new(pod_netns: &Path) -> io::Result<Self> {
         Ok(Self {
-            node_netns: File::open("/proc/self/ns/net")?,
+            lane_netns: File::open("/proc/thread-self/ns/net")?,
             pod_netns: netns::open(pod_netns)?,
             pod_sockets: netns::run_in(pod_netns, SocketDiag::open)??,
             ringing: HashMap::new(),
@@ -133,7 +133,7 @@ impl Doorbells {
         netns::enter(&self.pod_netns)?;
         let bell =
             net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None);
-        netns::enter(&self.node_netns).expect("a pod's thread must make spares in the node's namespace");
+        netns::enter(&self.lane_netns).expect("a pod's thread must make spares in the lane's namespace");
         let bell = bell?;
 
         set_option(&bell, level, transparent, 1)?;

@@ -98,7 +98,7 @@ impl Keeper {
                 return Ok((Answer::Done, Some(self.open_companion(&spec, descriptor)?)));
             }
             Command::Spare { sandbox, ipv6 } => {
-                return Ok((Answer::Done, Some(Arc::new(self.guard.spare(sandbox, ipv6, 0)?))));
+                return Ok((Answer::Done, Some(Arc::new(self.guard.spare(sandbox, ipv6)?))));
             }
             Command::Serve(spec) => self.serve(&spec)?,
             Command::Dismiss { sandbox } => {

@@ -1,7 +1,7 @@
 //! Creates host sockets, and holds those that must outlive the router.
 //!
 //! The router starts it. It then leaves the router's container for a cgroup of its own, where the guard
-//! is attached. The main thread obeys the router and touches nothing that a pod could make it wait on;
+//! is attached, and for the lane's namespace. The main thread obeys the router and touches nothing that a pod could make it wait on;
 //! each pod and each seccomp filter gets a thread, so that a pod can stall only itself.
 
 mod companion;

@@ -4,8 +4,8 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use hostlane_ebpf::guard::Guard;
 use hostlane_keeper::control::PodSpec;
@@ -22,7 +22,6 @@ pub struct SocketFactory {
     pub sysctls: PodSysctls,
     sandbox: u64,
     max_sockets: AtomicU64,
-    source_ports: AtomicU32,
     /// Less what the guard has seen released, this is how many the pod holds.
     issued: AtomicU64,
 }
@@ -41,12 +40,11 @@ struct Queue {
 impl SocketFactory {
     pub fn new(spec: &PodSpec, guard: Arc<Guard>) -> Self {
         let (sandbox, sysctls) = (spec.sandbox, PodSysctls::of(spec.netns.clone()));
-        Self { guard, sysctls, sandbox, max_sockets: 0.into(), source_ports: 0.into(), issued: 0.into() }
+        Self { guard, sysctls, sandbox, max_sockets: 0.into(), issued: 0.into() }
     }
 
     pub fn set_limits(&self, spec: &PodSpec) {
         self.max_sockets.store(spec.max_sockets.into(), Relaxed);
-        self.source_ports.store(spec.source_ports, Relaxed);
     }
 
     pub fn spare(&self, ipv6: bool) -> Option<OwnedFd> {
@@ -60,7 +58,7 @@ impl SocketFactory {
     }
 
     fn make(&self, ipv6: bool) -> Option<OwnedFd> {
-        let socket = self.guard.spare(self.sandbox, ipv6, self.source_ports.load(Relaxed)).ok()?;
+        let socket = self.guard.spare(self.sandbox, ipv6).ok()?;
         self.issued.fetch_add(1, Relaxed);
         self.sysctls.apply(&socket);
         Some(socket)
@@ -120,7 +118,11 @@ impl Spares {
         Ok(added > 0)
     }
 
+    /// Takes back the spares that wait, since the next keeper may work in another namespace.
     pub fn close(&mut self) {
-        self.queues = [None, None];
+        for queue in self.queues.iter_mut().filter_map(Option::take) {
+            let take = |_: &u8| recv(&queue.pod_end, &mut [0], RecvFlags::DONTWAIT).is_ok();
+            (0..=QUEUE_LENGTH).take_while(take).for_each(drop);
+        }
     }
 }

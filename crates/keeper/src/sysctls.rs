@@ -1,4 +1,4 @@
-//! A host socket follows the node's sysctls. Where the pod's differ, it gets the pod's as socket options.
+//! A host socket follows the lane's sysctls, which are the node's. Where the pod's differ, it gets the pod's as socket options.
 
 use std::fs;
 use std::os::fd::AsFd;

@@ -20,6 +20,7 @@ use zerocopy::FromBytes;
 pub use self::ordinary::{TcpConnection, TcpListener};
 use crate::netlink::{Netlink, attribute, emitted, raw_request};
 use crate::socket::TcpInfo;
+use crate::{host, netns};
 
 const REQUEST_STORAGES: u16 = 2;
 const REQUEST_STORAGE_MAP: u16 = 1;
@@ -38,9 +39,12 @@ pub struct Tagged<T> {
     pub tag: T,
     /// Whether its SYN is still unanswered.
     pub connecting: bool,
+    pub listening: bool,
     pub bytes_sent: u64,
     pub bytes_received: u64,
     pub round_trip: Duration,
+    /// The memory of what waits to be acknowledged or read, in bytes.
+    pub buffered: u64,
     family: u8,
     id: SocketId,
 }
@@ -60,11 +64,18 @@ impl SocketDiag {
         Netlink::open(NETLINK_SOCK_DIAG).map(Self)
     }
 
+    /// `None` if the node has no lane's namespace.
+    pub fn of_lane() -> io::Result<Option<Self>> {
+        host::lane_netns()?.map(|lane| netns::within(lane, Self::open)?).transpose()
+    }
+
     /// Every socket with an entry in `tags` that is listening, connecting or connected.
     pub fn tagged<T: FromBytes>(&mut self, tags: BorrowedFd<'_>) -> io::Result<Vec<Tagged<T>>> {
         let map = attribute(REQUEST_STORAGE_MAP, &tags.as_raw_fd().to_ne_bytes());
         let (storages, mut sockets) = (attribute(REQUEST_STORAGES | NESTED, &map), Vec::new());
-        self.dump(OPEN, ExtensionFlags::INFO, &storages, |response| sockets.extend(tagged(response)))?;
+        self.dump(OPEN, ExtensionFlags::INFO | ExtensionFlags::SKMEMINFO, &storages, |response| {
+            sockets.extend(tagged(response))
+        })?;
         Ok(sockets)
     }
 
@@ -156,10 +167,11 @@ fn request_for_tuple(local: SocketAddr, remote: SocketAddr) -> InetRequest {
 }
 
 fn tagged<T: FromBytes>(response: InetResponse) -> Option<Tagged<T>> {
-    let (mut tag, mut info) = (None, TcpInfo::default());
+    let (mut tag, mut info, mut buffered) = (None, TcpInfo::default(), 0);
     for attribute in &response.nlas {
         match attribute {
             Nla::TcpInfo(bytes) => info = TcpInfo::from_prefix(bytes),
+            Nla::MemInfo(it) => buffered = u64::from(it.receive_queue) + u64::from(it.send_queue),
             Nla::Other(other) if other.kind() & !NESTED == REPLY_STORAGES => {
                 let mut storages = vec![0; other.value_len()];
                 other.emit_value(&mut storages);
@@ -174,6 +186,8 @@ fn tagged<T: FromBytes>(response: InetResponse) -> Option<Tagged<T>> {
         bytes_sent: info.bytes_acked,
         bytes_received: info.bytes_received,
         round_trip: Duration::from_micros(info.round_trip_micros.into()),
+        buffered,
+        listening: 1 << response.header.state == StateFlags::LISTEN.bits(),
         family: response.header.family,
         id: response.header.socket_id,
     })

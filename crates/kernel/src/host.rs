@@ -2,18 +2,22 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
-use nix::mount::{MsFlags, mount};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, setns, unshare};
-use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+use nix::sys::statfs::{BPF_FS_MAGIC, NSFS_MAGIC, statfs};
 
-use crate::netns::on_own_thread;
+use crate::netns::{self, on_own_thread};
 
 const ROOT: &str = "/proc/1/root";
 const BPFFS: &str = "/sys/fs/bpf";
 /// The keeper's cgroup, at the top of every hierarchy.
 const CGROUP: &str = "hostlane";
+
+/// Where the lane's network namespace is mounted, so that it outlives every process.
+const LANE_NETNS: &str = "/run/hostlane/lane.netns";
 
 /// Where the guard lives on a node.
 #[derive(Clone, Debug)]
@@ -21,8 +25,6 @@ pub struct GuardPaths {
     pub pins: PathBuf,
     /// The keeper's cgroup in the unified hierarchy.
     pub cgroup: PathBuf,
-    /// A cgroup above every pod's.
-    pub node_cgroup: PathBuf,
 }
 
 impl GuardPaths {
@@ -41,7 +43,7 @@ impl GuardPaths {
         }
         let unified = hierarchies.into_iter().find(|hierarchy| hierarchy.unified);
         let root = unified.ok_or_else(|| io::Error::other("the node has no cgroup2 mount"))?.root;
-        Ok(Self { pins: pins(), cgroup: root.join(CGROUP), node_cgroup: root })
+        Ok(Self { pins: pins(), cgroup: root.join(CGROUP) })
     }
 
     /// Unpins the guard, which detaches it, and removes the cgroups. They must be empty.
@@ -54,9 +56,41 @@ impl GuardPaths {
     }
 }
 
+/// The lane's network namespace, unless the node has had none since it booted.
+pub fn lane_netns() -> io::Result<Option<File>> {
+    match statfs(&on_node(LANE_NETNS)) {
+        Ok(found) if found.filesystem_type() == NSFS_MAGIC => File::open(on_node(LANE_NETNS)).map(Some),
+        Ok(_) | Err(nix::Error::ENOENT) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Returns the lane's namespace. If there is none, `known` or else a new one becomes it.
+pub fn pin_lane_netns(known: Option<&File>) -> io::Result<File> {
+    if let Some(pinned) = lane_netns()? {
+        return Ok(pinned);
+    }
+    on_own_thread(|| {
+        known.map_or_else(|| Ok(unshare(CloneFlags::CLONE_NEWNET)?), netns::enter)?;
+        let namespace = File::open(netns::OWN)?;
+        enter_mounts()?;
+        File::create(LANE_NETNS)?;
+        let source = format!("/proc/thread-self/fd/{}", namespace.as_raw_fd());
+        mount(Some(&*source), LANE_NETNS, None::<&str>, MsFlags::MS_BIND, None::<&str>)?;
+        Ok(namespace)
+    })
+}
+
+/// The namespace then lasts as long as some socket of it does.
+pub fn unpin_lane_netns() -> io::Result<()> {
+    let unmount = || enter_mounts().and_then(|()| Ok(umount2(LANE_NETNS, MntFlags::MNT_DETACH)?));
+    lane_netns()?.map_or(Ok(()), |_| on_own_thread(unmount))
+}
+
 /// Moves a single-threaded process out of its container and into the keeper's cgroups, so that neither
-/// its life nor its sockets' memory belongs to a pod.
+/// its life nor its sockets' memory belongs to a pod; and into the lane's namespace.
 pub fn leave_container() -> io::Result<()> {
+    netns::enter(netns::open(&on_node(LANE_NETNS))?)?;
     setns(File::open("/proc/1/ns/cgroup")?, CloneFlags::CLONE_NEWCGROUP)?;
     enter_mounts()?;
     hierarchies()?

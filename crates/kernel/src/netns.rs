@@ -8,10 +8,25 @@ use std::{panic, thread};
 
 use nix::sched::{CloneFlags, setns};
 
-/// Runs `work` on a thread of its own inside the namespace at `path`. Sockets that it opens stay there.
-pub fn run_in<T: Send>(path: &Path, work: impl FnOnce() -> T + Send) -> io::Result<T> {
-    let namespace = open(path)?;
-    on_own_thread(|| enter(&namespace).map(|()| work()))
+pub(crate) const OWN: &str = "/proc/thread-self/ns/net";
+
+/// Runs `work` inside the namespace at `path`. Sockets that it opens stay there.
+pub fn run_in<T>(path: &Path, work: impl FnOnce() -> T) -> io::Result<T> {
+    within(open(path)?, work)
+}
+
+/// As [`run_in`]. The calling thread goes there and back, which costs far less than a thread.
+pub fn within<T>(namespace: impl AsFd, work: impl FnOnce() -> T) -> io::Result<T> {
+    struct Home(File);
+    impl Drop for Home {
+        fn drop(&mut self) {
+            enter(&self.0).expect("a thread that left its namespace can go back");
+        }
+    }
+    let home = File::open(OWN)?;
+    enter(namespace)?;
+    let _home = Home(home);
+    Ok(work())
 }
 
 pub fn open(path: &Path) -> io::Result<File> {

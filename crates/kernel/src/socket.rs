@@ -6,8 +6,6 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use hostlane_wire::options::Socket;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-/// From Linux 6.3. Its value has the last port in its upper half.
-pub const IP_LOCAL_PORT_RANGE: i32 = 51;
 const STATE_CLOSE: u8 = 7;
 const STATE_LISTEN: u8 = 10;
 
@@ -59,6 +57,16 @@ pub fn set_option<T: IntoBytes + Immutable>(
     value: T,
 ) -> io::Result<()> {
     write_option(socket.as_fd(), level, name, value.as_bytes())
+}
+
+/// Has a classic BPF program choose the packets that the socket receives.
+pub fn attach_filter(socket: impl AsFd, program: &[libc::sock_filter]) -> io::Result<()> {
+    let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
+    let (value, length) = ((&raw const program).cast(), size_of_val(&program) as libc::socklen_t);
+    let (level, name) = (libc::SOL_SOCKET, libc::SO_ATTACH_FILTER);
+    // SAFETY: the kernel only reads the instructions, which outlive the call.
+    let result = unsafe { libc::setsockopt(socket.as_fd().as_raw_fd(), level, name, value, length) };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 /// Whether the socket raises signals, by `O_ASYNC` or for urgent data.

@@ -1,4 +1,4 @@
-//! A token bucket, for whatever a pod or a peer could otherwise cause without limit.
+//! Limits on rate and on room, for whatever a pod or a peer could otherwise cause without limit.
 
 use std::time::{Duration, Instant};
 
@@ -31,9 +31,38 @@ impl Budget {
     }
 }
 
+/// Room that many share. Half is reserved for the owners in equal shares, and half goes to whoever asks.
+#[derive(Clone, Copy, Debug)]
+pub struct Pool {
+    pub capacity: usize,
+    pub owners: usize,
+}
+
+impl Pool {
+    /// For the pods of one node, of which a podCIDR of the usual size has no more than this.
+    pub const fn of_pods(capacity: usize) -> Self {
+        Self { capacity, owners: 256 }
+    }
+
+    /// Whether an owner may come to hold `own`, which makes `total` in all.
+    pub fn allows(self, own: usize, total: usize) -> bool {
+        own <= self.capacity / 2 / self.owners.max(1) || total <= self.capacity / 2
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_owner_gets_its_share_of_a_pool_however_greedy_the_others_were() {
+        let (pool, mut total) = (Pool { capacity: 1000, owners: 10 }, 0);
+        for _ in 0..pool.owners {
+            let taken = (1..).take_while(|own| pool.allows(*own, total + own)).count();
+            total += taken;
+            assert!(taken >= 50 && total <= pool.capacity, "{taken} of {total}");
+        }
+    }
 
     #[test]
     fn a_burst_is_allowed_and_then_one_per_interval() {

@@ -51,6 +51,8 @@ reasons! {
     PeerIneligible "peer-held-back" "the destination pod is on the overlay",
     PeerUnreachable "peer-unreachable" "the destination's router did not answer in time",
     ProbeFailed "probe-failed" "the destination node's lane ports failed a probe",
+    Uplink "uplink" "the way to the destination node has no route, is not Ethernet, or is under IPsec",
+    Filtered "filtered" "a probe over the overlay did not reach the destination, or got no answer",
     AddressFamily "address-family" "the nodes share no address that this socket's family can reach",
     Quota "quota" "a per-pod or per-node limit is used up",
     ControllerAway "controller-away" "without the controller, only kube-proxy knows the Service's backends",

@@ -62,7 +62,7 @@ pub struct NodeStatus {
     pub overlay_ready: bool,
     /// Why new connections or new containers do not get the lane.
     pub lane_fault: Option<String>,
-    /// Whether BPF LSM programs hide the node's interfaces from pods.
+    /// Whether hostlane uses BPF LSM, which it never does. The field is part of the CLI's JSON.
     pub lsm: bool,
     pub controller_connected: bool,
     /// Of the policy and view in force. Comparable only between nodes that follow the same replica.

@@ -16,6 +16,11 @@ pub struct PodNetwork {
 /// The name of the VXLAN device.
 pub const TUNNEL: &str = "hostlane.vx";
 
+/// The node's end of the link to the lane's namespace.
+pub const LANE_LINK: &str = "hostlane.lane";
+/// Of both its ends.
+pub const LANE_MAC: Mac = [2, b'h', b'l', 0, 0, 1];
+
 /// IPv6 does not run on a link with a smaller MTU.
 pub const MIN_IPV6_MTU: u32 = 1280;
 

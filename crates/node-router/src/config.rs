@@ -63,13 +63,13 @@ pub struct Config {
     #[arg(long, value_enum, default_value_t = DenyAction::Drop)]
     pub deny_action: DenyAction,
 
-    /// Keep this node on the overlay unless its kernel runs BPF LSM programs.
-    #[arg(long, default_value_t = false, action = clap::ArgAction::Set)]
-    pub require_lsm: bool,
-
     /// The most host sockets that one pod may hold. Further connections take the overlay.
     #[arg(long, default_value_t = 16384)]
     pub max_pod_sockets: u32,
+
+    /// The most that the lane connections which one pod has dialed may buffer. Further ones take the overlay.
+    #[arg(long, default_value_t = 256)]
+    pub max_pod_buffer_mib: u32,
 
     #[command(flatten)]
     pub cni: CniFolders,

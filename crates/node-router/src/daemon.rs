@@ -47,7 +47,7 @@ pub async fn run(config: Config) -> Result<()> {
     let (controller, (flows, logged)) = (Controller::start(&config, updates, &tasks), Flows::new());
     controller.report_sandboxes(&snapshot);
     tasks.spawn("flow log", flows::write(logged, snapshots.clone(), controller.clone()));
-    let shaper = Shaping::new(config.lane_ports.clone());
+    let shaper = Shaping::default();
     let (meter, mut shaping) = (shaper.meter.clone(), shaper.fault.subscribe());
     let network = network::start(config.clone(), snapshots.clone(), shaper, flows.clone(), &tasks)?;
     let sockets =
@@ -131,7 +131,7 @@ async fn run_lane(
     for pause in LANE_RETRY.build() {
         match lane::start(inputs.clone(), &tasks).await.map_err(|error| format!("{error:#}")) {
             Ok(running) => {
-                tracing::info!(lsm = running.has_lsm, "the guard passed its self-test");
+                tracing::info!("the guard passed its self-test");
                 status.send_modify(|status| *status = Ok(running.clone()));
                 return nri::run(&inputs.config.nri_socket, running, inputs.snapshots, connected).await;
             }

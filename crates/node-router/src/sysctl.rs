@@ -37,6 +37,11 @@ pub fn enable_ipv6(link: &str) -> Result<()> {
     set(&Path::new(IPV6).join(link).join("disable_ipv6"), "0")
 }
 
+/// A kernel without IPv6 has no such setting.
+pub fn disable_ipv6(link: &str) {
+    let _ = set(&Path::new(IPV6).join(link).join("disable_ipv6"), "1");
+}
+
 /// Stops what the failsafe marks from reaching even the node's own UDP ports. IPv6 has the same setting,
 /// but applies it before the firewall can clear the mark.
 pub fn drop_unicast_in_broadcast(link: &str) -> Result<()> {
@@ -62,7 +67,7 @@ fn holds(path: &Path, value: &str) -> bool {
     fs::read_to_string(path).is_ok_and(|present| present.trim() == value)
 }
 
-fn set(path: &Path, value: &str) -> Result<()> {
+pub fn set(path: &Path, value: &str) -> Result<()> {
     if holds(path, value) {
         return Ok(());
     }

@@ -38,8 +38,10 @@ pub async fn run(Options { dry_run, cni }: Options) -> Result<()> {
     ensure!(UnixStream::connect(socket).is_err(), "a router is running on this node");
     let outcomes = [
         install::remove(&cni),
-        lane::dismantle().context("ending the lane"),
-        GuardPaths::remove().context("removing the guard"),
+        // The guard stays until it has been left on the sockets that pods still hold.
+        lane::dismantle()
+            .context("ending the lane")
+            .and_then(|()| GuardPaths::remove().context("removing the guard")),
         network::uninstall().await,
     ];
     let removed = folders.iter().map(|folder| install::remove_path(folder));

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 /// From the bottom up.
 const ROUTER: &str = "config snapshot tasks sysctl netlink install controller_client flows shaping enforce network \
     lane runtime inspect node_api uninstall daemon";
-const LANE: &str = "random rules source_ports redirects keeper_client client server state handle probe session \
-    peer_api listener pod_stream pod_api setup report";
+const LANE: &str = "random rules syn redirects keeper_client client server state handle namespace audit probe \
+    session peer_api listener pod_stream pod_api setup prober report";
 
 fn sources(path: &Path) -> Vec<PathBuf> {
     match fs::read_dir(path) {

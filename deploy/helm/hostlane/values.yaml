@@ -28,8 +28,8 @@ lane:
   ports: 61000-64999
   # The most host sockets that one pod may hold. Further connections take the overlay.
   maxPodSockets: 16384
-  # Keeps a node on the overlay unless its kernel runs BPF LSM programs.
-  requireLSM: false
+  # The most that the lane connections which one pod has dialed may buffer. Further ones take the overlay.
+  maxPodBufferMiB: 256
   # RuntimeClasses whose pods share the node's kernel. Pods of any other stay on the overlay.
   runtimeClasses: [runc, crun, nvidia]
 

@@ -25,6 +25,22 @@ pub struct Usage {
 }
 
 impl Pod {
+    /// The same shell, inside the lane's network namespace.
+    pub fn in_lane(&self) -> Self {
+        self.under(&["nsenter", "--net=/proc/1/root/run/hostlane/lane.netns"])
+    }
+
+    /// The same shell, inside the network namespace of a pod on its node.
+    #[track_caller]
+    pub fn in_network_of(&self, pod: &Self) -> Self {
+        let inode = pod.sh("stat -Lc %i /proc/self/ns/net");
+        let found = self.sh(&format!(
+            "stat -c '%i %n' /proc/1/root/run/netns/* 2>/dev/null | sed -n 's/^{} //p'",
+            inode.trim()
+        ));
+        self.under(&["nsenter", &format!("--net={}", found.trim())])
+    }
+
     #[track_caller]
     pub fn inventory(&self) -> Inventory {
         self.call(&NODE, "inventory", json!({}))

@@ -2,11 +2,13 @@
 
 mod accepting;
 mod annotations;
+mod budgets;
 mod churn;
 mod controller;
 mod eligibility;
 mod families;
 mod faults;
+mod filters;
 mod inspection;
 mod keeper;
 mod lab;
@@ -14,6 +16,7 @@ mod lane;
 mod limits;
 mod listener_options;
 mod load;
+mod namespace;
 mod policy;
 mod programs;
 mod release;

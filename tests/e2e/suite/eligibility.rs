@@ -60,15 +60,14 @@ fn a_redirect_that_is_added_from_the_node_is_obeyed() {
     meshed.serve(80);
     meshed.serve(15001);
     meshed.await_path(plain.at(80), Path::Lane);
-    let namespace = meshed.sh("readlink /proc/self/ns/net");
-    shell.write("/tmp/redirect", REDIRECT);
-    shell.sh(&format!(
-        r#"for link in /proc/[0-9]*/ns/net; do [ "$(readlink $link)" != '{}' ] || break; done
-           nsenter --net=$link sh -e /tmp/redirect"#,
-        namespace.trim()
-    ));
+    let held =
+        [(&meshed, &plain), (&plain, &meshed)].map(|(from, to)| Held::open(from, to, to.at(80), Path::Lane));
+    shell.in_network_of(&meshed).sh(REDIRECT);
     eventually("the redirect to take effect", || check_redirected(&meshed, &plain));
     assert_eq!(test.ask("pods meshed")["items"][0]["reason"], "redirected");
+    // A redirect spares open connections. Were the probes to miss, they would be cut by now.
+    std::thread::sleep(std::time::Duration::from_secs(5));
+    held.iter().for_each(Held::assert_alive);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The tests of `e2e` that repeat something, with their full counts, and the soak.
 
 mod churn;
+mod filters;
 mod restarts;
 mod scene;
 mod seccomp;

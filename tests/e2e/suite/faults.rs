@@ -16,9 +16,12 @@ fn from_node(node: usize) -> String {
 #[test]
 fn a_partition_between_nodes_heals() {
     let scene = Scene::set();
+    let lanes = scene.shells.each_ref().map(Pod::in_lane);
     scene.survive(|| {
-        let _cut = [0, 1]
-            .map(|node| scene.shells[node].firewall("prerouting", &format!("{} drop", from_node(1 - node))));
+        let _cut = [0, 1].map(|node| {
+            [&scene.shells[node], &lanes[node]]
+                .map(|it| it.firewall("prerouting", &format!("{} drop", from_node(1 - node))))
+        });
         // Long enough for every lease to run out.
         let began = Instant::now();
         while began.elapsed() < Duration::from_secs(4) {
@@ -31,9 +34,10 @@ fn a_partition_between_nodes_heals() {
 fn a_firewall_that_harms_only_the_lane_moves_the_peer_to_the_overlay_until_it_heals() {
     let scene = Scene::set();
     let address = scene.server.at(80);
+    let lane = scene.shells[1].in_lane();
     for harm in ["drop", "tcp flags syn reset tcp option 254"] {
         let report = scene.survive(|| {
-            let _firewall = scene.shells[1].firewall("prerouting", &format!("tcp dport {LANE_PORTS} {harm}"));
+            let _firewall = lane.firewall("prerouting", &format!("tcp dport {LANE_PORTS} {harm}"));
             scene.client.await_path(address, Path::Overlay);
             let paths: Vec<_> = scene.client.connect_many(address, 50).iter().map(Connection::path).collect();
             assert_eq!(paths, [Path::Overlay; 50], "under '{harm}'");
@@ -45,14 +49,16 @@ fn a_firewall_that_harms_only_the_lane_moves_the_peer_to_the_overlay_until_it_he
 #[test]
 fn the_lane_works_under_syn_cookies() {
     let scene = Scene::set();
-    let node = &scene.shells[1];
+    let (node, lane) = (&scene.shells[1], scene.shells[1].in_lane());
+    let set =
+        |value: &str| [node, &lane].map(|it| it.sh(&format!("sysctl -w net.ipv4.tcp_syncookies={value}")));
     let cookies_sent = || -> u64 {
-        node.sh("nstat -asz TcpExtSyncookiesSent | awk 'NR == 2 { print $2 }'").trim().parse().unwrap()
+        lane.sh("nstat -asz TcpExtSyncookiesSent | awk 'NR == 2 { print $2 }'").trim().parse().unwrap()
     };
     scene.ride_out(|| {
         let (original, before) = (node.sh("sysctl -n net.ipv4.tcp_syncookies"), cookies_sent());
-        let _restore = Undo::by(|| drop(node.sh(&format!("sysctl -w net.ipv4.tcp_syncookies={original}"))));
-        node.sh("sysctl -w net.ipv4.tcp_syncookies=2");
+        let _restore = Undo::by(|| drop(set(&original)));
+        set("2");
         for connection in scene.client.connect_many(scene.server.at(80), 100) {
             assert_eq!((connection.path(), connection.server.peer), (Path::Lane, connection.client.local));
         }
@@ -61,7 +67,7 @@ fn the_lane_works_under_syn_cookies() {
 }
 
 #[test]
-fn with_a_wide_ephemeral_range_a_lane_connection_still_shows_a_port_below_the_pods_own() {
+fn the_lane_takes_the_nodes_tcp_settings_but_keeps_its_ports_below_the_pods_own() {
     let test = Test::exclusive();
     let [client, server, shell] = test.pods([pod("client"), pod("server").on(1).serving(80), node_shell(0)]);
     // Linux picks neighbouring ports for one destination, and distant ones for different destinations.
@@ -69,17 +75,18 @@ fn with_a_wide_ephemeral_range_a_lane_connection_still_shows_a_port_below_the_po
     let set = |range: &str| drop(shell.sh(&format!("sysctl -w net.ipv4.ip_local_port_range='{range}'")));
     let original = shell.sh("sysctl -n net.ipv4.ip_local_port_range");
     let await_low_ports = || {
-        // Each round uses up the spares that were made before the change.
-        eventually("every port to be shifted", || {
+        eventually("every port to be low", || {
             let connections = (81..97).flat_map(|port| client.connect_many(server.at(port), 4));
             let is_sound = |it: &Connection| it.path() == Path::Lane && it.server.peer.port() < 32768;
             let unsound: Vec<_> = connections.filter(|it| !is_sound(it)).collect();
             check(unsound.is_empty(), unsound)
         })
     };
-    let _restore = Undo::by(|| (set(original.trim()), await_low_ports()).1);
+    let _restore = Undo::by(|| (set(original.trim()), shell.sh("sysctl -w net.ipv4.tcp_fin_timeout=60")).0);
     set("10000 60999");
+    shell.sh("sysctl -w net.ipv4.tcp_fin_timeout=61");
     replace(Component::Router);
+    assert_eq!(shell.in_lane().sh("sysctl -n net.ipv4.tcp_fin_timeout"), "61\n");
     await_low_ports();
 }
 
@@ -160,9 +167,9 @@ fn damaged_or_deleted_files_are_rebuilt_and_cost_no_connection() {
 }
 
 #[test]
-fn past_the_lane_ports_or_a_pods_sockets_connections_take_the_overlay() {
+fn past_the_lane_ports_or_a_pods_sockets_or_buffers_connections_take_the_overlay() {
     let test = Test::exclusive();
-    let small = Release::change("lane.ports=61000-61015,lane.maxPodSockets=200");
+    let small = Release::change("lane.ports=61000-61015,lane.maxPodSockets=200,lane.maxPodBufferMiB=1");
     let [client, server] = test.pair();
     client.await_path(server.at(80), Path::Lane);
 
@@ -170,6 +177,8 @@ fn past_the_lane_ports_or_a_pods_sockets_connections_take_the_overlay() {
     assert!((1..=200).contains(&crowd.gather(400)));
     crowd.gather(0);
     client.await_path(server.at(80), Path::Lane);
+
+    crate::budgets::hoard(&test, &server);
 
     let reach = |port| {
         server.serve(port);

@@ -87,7 +87,8 @@ fn the_clis_json_and_the_metrics_keep_every_field_and_name() {
             found.extend(checks.map(|check| format!("the check {}", check["name"])));
             found
         });
-        assert_keeps(name, released, now);
+        // The changelog has the step for this one.
+        assert_keeps(name, &released - &[r#"the check "lsm""#.into()].into(), now);
     }
 
     let lines = |name: &str| fixture(name).lines().map(str::to_owned).collect();

@@ -3,6 +3,7 @@
 use hostlane_e2e::cluster::system_namespace;
 use hostlane_e2e::*;
 
+use crate::budgets::HOSTILE;
 use crate::scene::Scene;
 
 /// Everything on a node that bears our name.
@@ -65,11 +66,21 @@ fn uninstall_leaves_no_trace_and_a_new_install_names_the_old_pods_and_keeps_thei
     let held = Held::open(&old, &server, server.at(80), Path::Lane);
     assert!(shells.iter().all(|shell| shell.sh(TRACES).contains("hostlane.vx")));
 
+    old.call::<()>(&HOSTILE, "take", json!({"host": server.address(), "port": 80}));
+    shells[0].serve(18080);
+
     let release = Release::find();
     let reinstall = reinstall(&release);
     uninstall("").success();
     assert_no_trace(&shells);
     held.assert_cut();
+    assert!(!old.call::<bool>(&HOSTILE, "binds", json!({"port": 18081})), "its host sockets are unguarded");
+    for host in [[127, 0, 0, 1].into(), nodes()[0].address] {
+        assert!(
+            !old.call::<bool>(&HOSTILE, "connects", json!({"host": host, "port": 18080})),
+            "it reached {host}"
+        );
+    }
     drop(reinstall);
 
     assert!(test.await_check(0, "links", "fail").contains(&format!("{}/old", test.name)));

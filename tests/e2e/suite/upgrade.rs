@@ -10,6 +10,8 @@ use hostlane_e2e::*;
 
 use crate::scene::{Scene, replace};
 
+static HOSTILE: Module = Module { name: "hostile", source: include_str!("hostile.py"), imports: &[&ECHO] };
+
 const BANDWIDTH: f64 = 20e6;
 const KEEPER: &str = "hostlane-keeper";
 

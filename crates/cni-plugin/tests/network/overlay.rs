@@ -6,10 +6,11 @@ use std::thread;
 
 use hostlane_model::address::{Family, NodeIp, tunnel_address};
 use hostlane_model::policy::Protocol::{Tcp, Udp};
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, ipproto, sockopt};
 use serde_json::json;
 
 use crate::cluster::{Cluster, FAMILIES, Node, OUTSIDE, Pod, node_entry, underlay};
-use crate::namespace::{Namespace, eventually};
+use crate::namespace::{Namespace, TIMEOUT, eventually};
 use crate::probe::{Probe, Servers};
 use crate::router::CNI_FOLDER;
 
@@ -121,7 +122,34 @@ fn only_a_registered_pod_sends_and_only_from_its_own_address() {
 }
 
 #[test]
-fn only_nodes_reach_the_lane_peer_and_tunnel_ports() {
+fn no_pod_gets_a_syn_with_the_lanes_option_to_a_node() {
+    let cluster = Cluster::new(2);
+    let pod = cluster.nodes[0].pod("a");
+    let open = || rustix::net::socket(AddressFamily::INET, SocketType::RAW, Some(ipproto::TCP)).unwrap();
+    for (index, node) in cluster.nodes.iter().enumerate() {
+        let (inbox, sender, target) =
+            (node.host.enter(open), pod.host.enter(open), underlay(index, Family::V4));
+        sockopt::set_socket_timeout(&inbox, sockopt::Timeout::Recv, Some(TIMEOUT)).unwrap();
+        // Conntrack would otherwise drop both for their checksum.
+        cluster.nodes[0].host.sh("echo 0 >/proc/sys/net/netfilter/nf_conntrack_checksum");
+        for kind in [254, 253] {
+            let syn = [
+                &[0x80, kind, 0xf0, 0xb0][..],
+                &[0; 8],
+                &[6 << 4, 2, 0xff, 0xff, 0, 0, 0, 0],
+                &[kind, 4, 0x68, 0x6c],
+            ];
+            rustix::net::sendto(&sender, &syn.concat(), SendFlags::empty(), &SocketAddr::new(target, 0))
+                .unwrap();
+        }
+        let mut first = [0; 44];
+        rustix::net::recv(&inbox, &mut first, RecvFlags::empty()).unwrap();
+        assert_eq!(first[40], 253);
+    }
+}
+
+#[test]
+fn only_nodes_reach_the_peer_and_tunnel_ports() {
     let cluster = Cluster::new(2);
     let (pod, mut servers) = (cluster.nodes[0].pod("a"), Servers::default());
     let mut probes = Vec::new();
@@ -130,7 +158,7 @@ fn only_nodes_reach_the_lane_peer_and_tunnel_ports() {
         let addresses: Vec<_> = tunnel.chain(FAMILIES.map(|family| underlay(index, family))).collect();
         servers.add(&node.host, &addresses, &[9641, 60999, 61000, 64999, 65000]);
         for address in addresses {
-            let ports = [(9641, false), (60999, true), (61000, false), (64999, false), (65000, true)];
+            let ports = [(9641, false), (60999, true), (61000, true), (64999, true), (65000, true)];
             probes.extend(ports.map(|(port, passes)| Probe::new(&pod.host, Tcp, (address, port), passes)));
         }
     }

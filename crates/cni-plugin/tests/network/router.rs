@@ -71,7 +71,7 @@ impl Router {
         let _context = runtime.enter();
         let (flows, mut registry) = (Flows::new().0, Registry::default());
         flows.register(&mut registry);
-        let shaping = Shaping::new(config.lane_ports.clone());
+        let shaping = Shaping::default();
         let network =
             network::start(config.clone(), state.0.subscribe(), shaping, flows, &Tasks::new().0).unwrap();
 

@@ -2,73 +2,68 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 
 use hostlane_kernel::host::GuardPaths;
-use libbpf_rs::{Link, Object, ObjectBuilder, ProgramMut, ProgramType};
+use libbpf_rs::{Link, Object, ObjectBuilder, ProgramMut, ProgramType, libbpf_sys};
 
-use super::{Guard, SLOT_PROGRAM, map_path, program_path};
+use super::boundary::checked;
+use super::{Guard, map_path, program_path};
 
 pub const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guard.bpf.o"));
 
-/// How much of the guard to load, from most to least.
-#[derive(Clone, Copy, PartialEq)]
-enum FeatureLevel {
-    Whole,
-    /// Before Linux 6.8, one hook serves both widths of `ioctl`.
-    WithoutIoctl32,
-    WithoutLsm,
-}
-
-/// Loads as much of the guard as this kernel takes, and keeps the contents of any maps pinned before.
+/// Keeps the contents of any maps pinned before.
 pub fn load(paths: &GuardPaths) -> io::Result<Guard> {
-    for directory in [map_path(&paths.pins, ""), program_path(&paths.pins, "")] {
-        fs::create_dir_all(directory)?;
-    }
-    // The first attempts fail on many kernels, and that is no news.
-    let printer = libbpf_rs::set_print(None);
-    let with_lsm =
-        install(paths, FeatureLevel::Whole).or_else(|_| install(paths, FeatureLevel::WithoutIoctl32));
-    libbpf_rs::set_print(printer);
-    with_lsm
-        .or_else(|_| install(paths, FeatureLevel::WithoutLsm))
-        .map_err(|error| io::Error::other(format!("loading the guard: {error:#}")))?;
+    install(paths).map_err(|error| io::Error::other(format!("loading the guard: {error:#}")))?;
     Guard::open(&paths.pins)
 }
 
-fn install(paths: &GuardPaths, level: FeatureLevel) -> libbpf_rs::Result<()> {
-    let object = load_object(&paths.pins, level)?;
-    for mut program in object.progs_mut().filter(|program| program.autoload()) {
-        let name = program.name().to_string_lossy();
-        let pin = program_path(&paths.pins, &name);
-        if name == SLOT_PROGRAM {
-            let draft = pin.with_file_name("draft");
+/// Leaves the guard on every host socket that exists, for as long as it does, with nothing granted. A program
+/// that is attached without a link outlives its pins, and even its cgroup.
+#[allow(unsafe_code)]
+pub fn seal(paths: &GuardPaths) -> libbpf_rs::Result<()> {
+    let (object, cgroup) = (load_object(&paths.pins)?, File::open(&paths.cgroup)?);
+    let guard = Guard::open(&paths.pins)?;
+    guard.pods.clear();
+    guard.tickets.clear();
+    for program in object.progs().filter(|program| hangs_on_cgroup(program.prog_type())) {
+        let (descriptor, hook) = (program.as_fd().as_raw_fd(), program.attach_type() as u32);
+        // SAFETY: the call takes only numbers.
+        checked(unsafe {
+            libbpf_sys::bpf_prog_attach(descriptor, cgroup.as_raw_fd(), hook, libbpf_sys::BPF_F_ALLOW_MULTI)
+        })?;
+    }
+    Ok(())
+}
+
+fn install(paths: &GuardPaths) -> libbpf_rs::Result<()> {
+    let (object, draft) = (load_object(&paths.pins)?, program_path(&paths.pins, "draft"));
+    for mut program in object.progs_mut() {
+        let pin = program_path(&paths.pins, &program.name().to_string_lossy());
+        if hangs_on_cgroup(program.prog_type()) {
+            attach(&program, &paths.cgroup, &pin)?;
+        } else {
             let _ = fs::remove_file(&draft);
             program.pin(&draft)?;
-            fs::rename(draft, pin)?;
-        } else {
-            // Linux runs an LSM program for the caller's cgroup, and the others for the socket's.
-            let cgroup =
-                if program.prog_type() == ProgramType::Lsm { &paths.node_cgroup } else { &paths.cgroup };
-            attach(&program, cgroup, &pin)?;
+            fs::rename(&draft, pin)?;
         }
     }
     Ok(())
 }
 
-fn load_object(pins: &Path, level: FeatureLevel) -> libbpf_rs::Result<Object> {
+fn hangs_on_cgroup(kind: ProgramType) -> bool {
+    ![ProgramType::SkReuseport, ProgramType::SchedCls].contains(&kind)
+}
+
+fn load_object(pins: &Path) -> libbpf_rs::Result<Object> {
+    for directory in [map_path(pins, ""), program_path(pins, "")] {
+        fs::create_dir_all(directory)?;
+    }
     let mut object = ObjectBuilder::default().open_memory(OBJECT)?;
     // The compiler's own sections, such as .rodata, belong to one load.
     for mut map in object.maps_mut().filter(|map| !map.name().as_encoded_bytes().contains(&b'.')) {
         map.set_pin_path(map_path(pins, &map.name().to_string_lossy()))?;
-    }
-    for mut program in object.progs_mut() {
-        program.set_autoload(match level {
-            FeatureLevel::Whole => true,
-            FeatureLevel::WithoutIoctl32 => program.name() != "forbid_ioctl32",
-            FeatureLevel::WithoutLsm => program.prog_type() != ProgramType::Lsm,
-        });
     }
     object.load()
 }

@@ -1,5 +1,6 @@
 //! The guard: eBPF programs that confine host sockets, and the pinned maps that instruct them.
 
+pub mod boundary;
 pub mod load;
 pub mod map;
 pub mod records;
@@ -13,7 +14,9 @@ use std::time::Duration;
 use hostlane_kernel::diag::{SocketDiag, Tagged};
 use libbpf_rs::{MapCore, MapHandle};
 use map::{Map, Opener};
-use records::{Grant, GrantKey, LanePort, Pod, Route, RouteKey, Slot, Tag, Ticket, Usage};
+use records::{
+    Address, Grant, GrantKey, LanePort, Namespace, Peer, Pod, Route, RouteKey, Slot, Tag, Ticket, Usage,
+};
 use rustix::time::{ClockId, clock_gettime};
 
 /// A host socket that a pod holds or held.
@@ -42,6 +45,9 @@ pub struct Guard {
     pub listeners: Map<Slot, u64>,
     pub companions: Map<Slot, u64>,
     pub accept_counts: Map<Slot, records::AcceptCounts>,
+    /// Its only key is zero.
+    pub namespace: Map<u32, Namespace>,
+    pub peers: Map<Address, Peer>,
     pins: PathBuf,
 }
 
@@ -72,15 +78,17 @@ impl Guard {
             listeners: Map::open(maps, "listeners")?,
             companions: Map::open(maps, "companions")?,
             accept_counts: Map::open(maps, "accept_counts")?,
+            namespace: Map::open(maps, "namespace")?,
+            peers: Map::open(maps, "peers")?,
             pins: pins.into(),
         })
     }
 }
 
-/// Asks the kernel, which takes some milliseconds. A node that has had no guard since it booted has none.
-pub fn lane_sockets(pins: &Path) -> io::Result<Vec<LaneSocket>> {
+/// Those in the namespace of `diag`, which takes some milliseconds. A node that has had no guard since it booted has none.
+pub fn lane_sockets(pins: &Path, diag: &mut SocketDiag) -> io::Result<Vec<LaneSocket>> {
     match map_path(pins, "tags").try_exists()? {
-        true => SocketDiag::open()?.tagged(open_map(pins, "tags")?.as_fd()),
+        true => diag.tagged(open_map(pins, "tags")?.as_fd()),
         false => Ok(Vec::new()),
     }
 }

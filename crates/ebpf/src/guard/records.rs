@@ -39,8 +39,7 @@ records! {
 
     pub struct Pod {
         pub max_connections: u32,
-        pub port_shift: u16,
-        pub reserved: u16,
+        pub time_waits: u32,
     }
 
     pub struct CloseCounts {
@@ -109,6 +108,19 @@ records! {
         pub slots: u16,
         pub ipv6: u16,
         pub ipv6_only: u16,
+    }
+
+    pub struct Namespace {
+        pub cookie: u64,
+        pub id: u32,
+        pub link: u32,
+        pub inner_link: u32,
+        pub reserved: u32,
+    }
+
+    pub struct Peer {
+        pub own_node: Address,
+        pub uplink: u32,
     }
 }
 

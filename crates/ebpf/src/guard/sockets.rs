@@ -1,10 +1,11 @@
-//! Making host sockets. The guard sees only those made by a process in its cgroup: the keeper.
+//! Making host sockets. The guard sees only those made by a process in its cgroup, and lets them
+//! connect only from the lane's namespace. The keeper lives in both.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
-use hostlane_kernel::socket::{IP_LOCAL_PORT_RANGE, set_option};
+use hostlane_kernel::socket::set_option;
 use libbpf_rs::Program;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use serde::{Deserialize, Serialize};
@@ -24,13 +25,8 @@ pub struct CompanionSpec {
 
 impl Guard {
     /// An unconnected socket that can do nothing but connect under one of the sandbox's grants.
-    /// `source_ports` is a value for [`IP_LOCAL_PORT_RANGE`], or zero for all of the node's.
-    pub fn spare(&self, sandbox: u64, ipv6: bool, source_ports: u32) -> io::Result<OwnedFd> {
+    pub fn spare(&self, sandbox: u64, ipv6: bool) -> io::Result<OwnedFd> {
         let socket = host_socket(ipv6, SocketFlags::empty())?;
-        // Once the socket is tagged, the guard ignores this option.
-        if source_ports != 0 {
-            set_option(&socket, libc::IPPROTO_IP, IP_LOCAL_PORT_RANGE, source_ports)?;
-        }
         self.tags.insert(&socket.as_raw_fd(), &Tag { sandbox, role: Role::SPARE, ..Tag::default() })?;
         Ok(socket)
     }
@@ -68,11 +64,13 @@ impl Guard {
     }
 }
 
-/// Whether nothing on the node listens on `port`, not even a companion that a pod has kept too long.
-pub fn is_free(port: u16) -> bool {
+/// Whether no socket in the caller's namespace is bound to `port`, not even a companion that a pod has shut down
+/// and kept. `stranger` is a user who owns none, with whom only those in TIME_WAIT share a port.
+pub fn is_free(port: u16, stranger: u32) -> bool {
     let try_bind = |ipv6| -> io::Result<()> {
         let socket = host_socket(ipv6, SocketFlags::empty())?;
-        sockopt::set_socket_reuseaddr(&socket, true)?;
+        std::os::unix::fs::fchown(&socket, Some(stranger), None)?;
+        sockopt::set_socket_reuseport(&socket, true)?;
         Ok(net::bind(&socket, &any_address(ipv6, port))?)
     };
     [true, false].into_iter().all(|ipv6| !try_bind(ipv6).is_err_and(|e| e.kind() == io::ErrorKind::AddrInUse))

@@ -2,11 +2,10 @@
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, TcpStream};
-use std::os::fd::AsRawFd;
 
-use hostlane_kernel::socket::set_option;
 use rustix::io::Errno;
 
+use crate::calls::{WIDTHS, Width};
 use crate::rig::*;
 
 fn connect_as_the_node(rig: &Rig) -> Result<TcpStream, ErrorKind> {
@@ -36,14 +35,12 @@ fn a_ticket_holds_only_for_its_own_lane_port_from_its_own_node_until_it_is_remov
 #[test]
 fn a_pod_that_strips_its_companions_program_admits_nobody() {
     let rig = Rig::new();
-    let strip = || set_option(&rig.companion, libc::SOL_SOCKET, libc::SO_DETACH_REUSEPORT_BPF, 0);
-    assert!(strip().is_err());
-    // As a 32-bit system call could, on a kernel without BPF LSM.
-    let descriptor = rig.companion.as_raw_fd();
-    let tag = rig.guard.tags.get(&descriptor).unwrap();
-    rig.guard.tags.remove(&descriptor);
-    strip().unwrap();
-    rig.guard.tags.insert(&descriptor, &tag).unwrap();
+    let strip = |width: &Width| {
+        width.set_option(&rig.companion, libc::SOL_SOCKET, libc::SO_DETACH_REUSEPORT_BPF, &[0; 4])
+    };
+    assert_eq!(strip(&Width::Native), Err(Errno::PERM));
+    rig.remove("set_option");
+    strip(WIDTHS.last().unwrap()).unwrap();
 
     assert_eq!(connect_as_the_node(&rig).unwrap_err(), ErrorKind::TimedOut);
     rig.remove("admit");

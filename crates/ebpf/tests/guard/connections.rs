@@ -5,11 +5,12 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, TcpStream};
 
 use hostlane_ebpf::guard;
-use hostlane_ebpf::guard::records::{Pod, Role};
+use hostlane_ebpf::guard::records::{Pod, Role, Usage};
 use hostlane_kernel::diag::SocketDiag;
 use rustix::io::Errno;
 use rustix::net::{self, sockopt};
 
+use crate::calls::WIDTHS;
 use crate::rig::*;
 
 fn assert_shows_pod_addresses(rig: &Rig) {
@@ -17,7 +18,6 @@ fn assert_shows_pod_addresses(rig: &Rig) {
     let source = client.local_addr().unwrap();
     assert_eq!((source.ip(), client.peer_addr().unwrap()), (rig.client, rig.server));
     assert_eq!((server.local_addr().unwrap(), server.peer_addr().unwrap()), (rig.server, source));
-    assert!((1024..32768).contains(&source.port()), "{source} could be one of the pod's own");
 
     client.write_all(b"only these bytes").unwrap();
     drop(client);
@@ -76,13 +76,56 @@ fn a_pod_at_its_quota_is_refused_until_a_connection_closes() {
 }
 
 #[test]
+fn ports_in_time_wait_count_against_the_pod_that_left_them() {
+    let rig = Rig::new();
+    rig.guard.pods.insert(&CLIENT, &Pod { max_connections: 16_384, ..Pod::default() }).unwrap();
+    rig.guard.usages.insert(&CLIENT, &Usage { dialed: 16_380, ..Usage::default() }).unwrap();
+    let closes_first = |_| rig.dial().map(drop).map(|()| drop(rig.accept_within(PATIENTLY)));
+    // The count starts again four times a second, so not every connection meets the last one's port.
+    assert_eq!((0..100).try_for_each(closes_first), Err(Errno::DQUOT));
+    assert_eq!(rig.guard.usages.get(&CLIENT).unwrap().connections(), 16_380);
+    std::thread::sleep(BRIEFLY);
+    rig.connection();
+}
+
+#[test]
+fn a_connections_buffers_are_listed() {
+    let rig = Rig::new();
+    let (mut client, mut server) = rig.connection();
+    let buffered = || {
+        let sockets = guard::lane_sockets(&rig.paths.pins, &mut SocketDiag::open().unwrap()).unwrap();
+        sockets.iter().find(|socket| socket.tag.role == Role::CLIENT).unwrap().buffered
+    };
+    server.write_all(&[0; 10_000]).unwrap();
+    client.read_exact(&mut [0]).unwrap();
+    assert!((10_000..100_000).contains(&buffered()));
+    client.set_nonblocking(true).unwrap();
+    while client.write(&[0; 100_000]).is_ok() {}
+    assert!(buffered() > 200_000);
+}
+
+#[test]
+fn a_lane_port_is_not_free_while_a_pod_keeps_any_socket_on_it() {
+    let mut rig = Rig::new();
+    let (client, server) = rig.connection();
+    let is_free = || guard::sockets::is_free(LANE_PORT, 12_345);
+    drop(server);
+    (&client).read_to_end(&mut Vec::new()).unwrap();
+    drop(client);
+    net::shutdown(&rig.companion, net::Shutdown::Read).unwrap();
+    assert!(!is_free(), "it could listen again");
+    rig.companion = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    assert!(is_free(), "TIME_WAIT does not count");
+}
+
+#[test]
 fn revocation_reaches_every_copy_of_both_ends() {
     let rig = Rig::new();
     let (client, server) = rig.connection();
     let copies = [&client, &server].map(|end| end.try_clone().unwrap());
 
     let mut diag = SocketDiag::open().unwrap();
-    let sockets = guard::lane_sockets(&rig.paths.pins).unwrap();
+    let sockets = guard::lane_sockets(&rig.paths.pins, &mut diag).unwrap();
     let accepted = sockets.iter().find(|socket| socket.tag.role == Role::SERVER).unwrap();
     assert_eq!((accepted.tag.sandbox, accepted.tag.peer_pod.ip()), (SERVER, rig.client));
     assert!(diag.destroy(accepted).unwrap());
@@ -90,6 +133,7 @@ fn revocation_reaches_every_copy_of_both_ends() {
     let errors = copies.map(|mut copy: TcpStream| copy.read(&mut [0]).unwrap_err().kind());
     assert_eq!(errors, [ErrorKind::ConnectionReset, ErrorKind::ConnectionAborted]);
     assert!(!diag.destroy(accepted).unwrap());
+    assert!(WIDTHS.iter().all(|width| width.write(&client).is_err() && width.write(&server).is_err()));
 }
 
 #[test]

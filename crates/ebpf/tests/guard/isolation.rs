@@ -2,14 +2,15 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
 use hostlane_kernel::socket::{Borrowed, option, set_option};
 use hostlane_wire::options::{Options, Socket};
 use libc::{IPPROTO_IP, IPPROTO_TCP, SOL_SOCKET};
 use rustix::io::Errno;
-use rustix::net::{self, SendFlags, sockopt};
+use rustix::net::{self, sockopt};
 
+use crate::calls::WIDTHS;
 use crate::rig::*;
 
 /// A spare, both ends of a connection, and the companion.
@@ -34,11 +35,12 @@ fn no_host_socket_reaches_what_it_has_no_grant_for() {
         let on_loopback = TcpListener::bind((rig.node, 0)).unwrap();
         let target = on_loopback.local_addr().unwrap();
         let sockets = every_kind(&rig).map(disconnected);
-        for socket in &sockets {
-            assert_eq!(net::connect(socket, &target), Err(NO_GRANT));
-            assert_eq!(net::connect(socket, &SocketAddr::new(rig.server.ip(), 81)), Err(NO_GRANT));
-            let fast_open = SendFlags::from_bits_retain(libc::MSG_FASTOPEN as u32);
-            assert_eq!(net::sendto(socket, b"x", fast_open, &target), Err(NO_GRANT));
+        for (socket, width) in
+            sockets.iter().flat_map(|socket| WIDTHS.iter().map(move |width| (socket, width)))
+        {
+            assert_eq!(width.connect(socket, target), Err(NO_GRANT));
+            assert_eq!(width.connect(socket, SocketAddr::new(rig.server.ip(), 81)), Err(NO_GRANT));
+            assert_eq!(width.fast_open(socket, target), Err(NO_GRANT));
         }
         rig.remove(program);
         net::connect(&sockets[0], &target).unwrap();
@@ -48,16 +50,40 @@ fn no_host_socket_reaches_what_it_has_no_grant_for() {
 #[test]
 fn a_pod_cannot_use_another_pods_grant() {
     let rig = Rig::new();
-    assert_eq!(net::connect(rig.spare_of(SERVER), &rig.server), Err(NO_GRANT));
+    WIDTHS
+        .iter()
+        .for_each(|width| assert_eq!(width.connect(rig.spare_of(SERVER), rig.server), Err(NO_GRANT)));
 }
 
 #[test]
-fn no_host_socket_binds_on_the_node() {
+fn a_socket_of_another_namespace_cannot_use_a_grant() {
+    let rig = Rig::new();
+    let outsider = std::thread::scope(|scope| {
+        let elsewhere = || nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).map(|()| rig.spare());
+        scope.spawn(elsewhere).join().unwrap().unwrap()
+    });
+    WIDTHS.iter().for_each(|width| assert_eq!(width.connect(&outsider, rig.server), Err(NO_GRANT)));
+}
+
+#[test]
+fn sockets_stay_guarded_after_an_uninstall() {
+    let rig = Rig::new();
+    let (sockets, private) = (every_kind(&rig).map(disconnected), TcpListener::bind((rig.node, 0)).unwrap());
+    rig.uninstall();
+    for (socket, width) in sockets.iter().flat_map(|socket| WIDTHS.iter().map(move |width| (socket, width))) {
+        assert_eq!(width.connect(socket, private.local_addr().unwrap()), Err(NO_GRANT));
+        assert_eq!(width.bind(socket, SocketAddr::new(rig.node, 8080)), Err(Errno::INVAL));
+    }
+    assert_eq!(net::connect(&sockets[0], &rig.server), Err(Errno::DQUOT), "not even under its grant");
+}
+
+#[test]
+fn no_host_socket_binds() {
     let rig = Rig::new();
     let address = SocketAddr::new(rig.node, 8080);
     let sockets = every_kind(&rig).map(disconnected);
     for socket in &sockets {
-        assert_eq!(net::bind(socket, &address), Err(Errno::INVAL));
+        WIDTHS.iter().for_each(|width| assert_eq!(width.bind(socket, address), Err(Errno::INVAL)));
     }
     rig.remove("forbid_bind4");
     net::bind(&sockets[0], &address).unwrap();
@@ -65,31 +91,31 @@ fn no_host_socket_binds_on_the_node() {
 
 #[test]
 fn a_spare_made_to_listen_serves_nobody() {
-    let rig = Rig::new();
-    if rig.has_lsm() {
-        assert_eq!(net::listen(rig.spare(), 1), Err(Errno::INVAL));
-        rig.remove("forbid_listen");
+    for width in WIDTHS {
+        let rig = Rig::new();
+        let spare = rig.spare();
+        width.listen(&spare).unwrap();
+        rig.remove("own_name4");
+        let taken = SocketAddr::new(
+            rig.node,
+            SocketAddr::try_from(net::getsockname(&spare).unwrap()).unwrap().port(),
+        );
+        assert_eq!(TcpStream::connect_timeout(&taken, BRIEFLY).unwrap_err().kind(), io::ErrorKind::TimedOut);
+        rig.remove("admit");
+        TcpStream::connect(taken).unwrap();
     }
-    // Without BPF LSM it takes a port, but no more.
-    let spare = rig.spare();
-    net::listen(&spare, 1).unwrap();
-    rig.remove("own_name4");
-    let taken =
-        SocketAddr::new(rig.node, SocketAddr::try_from(net::getsockname(&spare).unwrap()).unwrap().port());
-    assert_eq!(TcpStream::connect_timeout(&taken, BRIEFLY).unwrap_err().kind(), io::ErrorKind::TimedOut);
-    rig.remove("admit");
-    TcpStream::connect(taken).unwrap();
 }
 
 #[test]
 fn names_never_show_the_node() {
     let rig = Rig::new();
     let (client, _server) = rig.connection();
-    let names = || [client.local_addr(), client.peer_addr()].map(|name| name.unwrap().ip());
-    assert_eq!(names(), [rig.client, rig.server.ip()]);
+    let assert_names =
+        |expected| WIDTHS.iter().for_each(|it| assert_eq!(it.names(&client).map(|name| name.ip()), expected));
+    assert_names([rig.client, rig.server.ip()]);
     rig.remove("own_name4");
     rig.remove("peer_name4");
-    assert_eq!(names(), [rig.node; 2]);
+    assert_names([rig.node; 2]);
 }
 
 #[test]
@@ -111,25 +137,21 @@ fn options_that_reach_beyond_the_connection_are_refused() {
         set_option(&socket, IPPROTO_TCP, libc::TCP_NODELAY, 1).unwrap();
     }
     rig.remove("set_option");
-    if rig.has_lsm() {
-        rig.remove("forbid_options");
-    }
     let spare = rig.spare();
     forbidden.iter().for_each(|&(level, name)| set_option(&spare, level, name, 1).unwrap());
 }
 
 #[test]
-fn a_priority_can_be_set_and_read_back_but_has_no_effect() {
+fn no_upper_layer_but_tls_is_taken() {
     let rig = Rig::new();
-    let (client, _server) = rig.connection();
-    let read = || {
-        [(IPPROTO_IP, libc::IP_TOS), (SOL_SOCKET, libc::SO_PRIORITY)]
-            .map(|(level, name)| option::<i32>(&client, level, name).unwrap())
-    };
-    set_option(&client, IPPROTO_IP, libc::IP_TOS, 0x10).unwrap();
-    assert_eq!(read(), [0x10, 6], "as the kernel would answer");
-    rig.remove("get_option");
-    assert_eq!(read(), [0, 0], "what the kernel really uses");
+    // Every kernel that has MPTCP knows that name, and answers with an error of its own.
+    let ask =
+        |name: [u8; 8]| set_option(rig.spare(), IPPROTO_TCP, libc::TCP_ULP, name).unwrap_err().raw_os_error();
+    assert_eq!([*b"mptcp\0\0\0", *b"smc\0\0\0\0\0", *b"espintcp"].map(ask), [Some(libc::ENOENT); 3]);
+    let ordinary = net::socket(net::AddressFamily::INET, net::SocketType::STREAM, None).unwrap();
+    let [in_pod, on_host] =
+        [ordinary, rig.spare()].map(|it| WIDTHS[0].set_option(it, IPPROTO_TCP, libc::TCP_ULP, b"tls"));
+    assert_eq!(on_host, in_pod);
 }
 
 #[test]
@@ -140,81 +162,6 @@ fn timestamps_never_bring_the_packet() {
         assert_eq!(flags(), libc::SOF_TIMESTAMPING_OPT_TSONLY);
         set_option(&socket, SOL_SOCKET, libc::SO_TIMESTAMPING, libc::SOF_TIMESTAMPING_SOFTWARE).unwrap();
         assert_eq!(flags(), libc::SOF_TIMESTAMPING_OPT_TSONLY | libc::SOF_TIMESTAMPING_SOFTWARE);
-    }
-}
-
-#[test]
-fn the_original_destination_is_never_the_node() {
-    let rig = Rig::new();
-    let track = "add table ip t; add chain ip t c { type filter hook output priority 0; }; add rule ip t c ct state new";
-    assert!(std::process::Command::new("nft").arg(track).status().unwrap().success());
-    let (client, _server) = rig.connection();
-    let original = || {
-        option::<[u8; 16]>(&client, IPPROTO_IP, libc::SO_ORIGINAL_DST).map(|it| [it[4], it[5], it[6], it[7]])
-    };
-    if rig.has_lsm() {
-        assert_eq!(original().unwrap_err().kind(), io::ErrorKind::NotFound);
-        rig.remove("hide_options");
-    }
-    assert_eq!(original().unwrap(), [10, 244, 2, 2]);
-    rig.remove("get_option");
-    assert_eq!(original().unwrap(), [127, 0, 0, 1]);
-}
-
-#[test]
-fn the_nodes_interfaces_are_hidden_exactly_when_the_kernel_has_bpf_lsm() {
-    let rig = Rig::new();
-    let lists_interfaces = |socket: BorrowedFd<'_>| {
-        // A null buffer asks only for the size of the list.
-        let mut request = [0_u64; 2];
-        // SAFETY: `request` is as large as an `ifconf`.
-        unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFCONF, request.as_mut_ptr()) == 0 }
-    };
-    let (lsm, sockets) = (rig.has_lsm(), every_kind(&rig));
-    assert_eq!(sockets.each_ref().map(|socket| lists_interfaces(socket.as_fd())), [!lsm; 4]);
-    assert!(lists_interfaces(rig.listener.as_ref().unwrap().as_fd()), "a pod's own sockets are left alone");
-    if lsm {
-        rig.remove("forbid_ioctl");
-        assert!(lists_interfaces(sockets[0].as_fd()));
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-#[test]
-fn a_32_bit_system_call_sets_the_type_of_service_exactly_when_the_kernel_lacks_bpf_lsm() {
-    /// In a child, which a kernel without 32-bit system calls kills.
-    fn set_by_32_bit_call(socket: &OwnedFd, tos: i32) {
-        let (protection, flags) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        // SAFETY: the child makes only system calls, on a page of its own, and never returns.
-        unsafe {
-            match libc::fork() {
-                0 => {
-                    let value =
-                        libc::mmap(std::ptr::null_mut(), 4096, protection, flags | libc::MAP_32BIT, -1, 0);
-                    value.cast::<i32>().write(tos);
-                    std::arch::asm!(
-                        "xchg rbx, {socket}", "int 0x80", "xchg rbx, {socket}",
-                        socket = inout(reg) i64::from(socket.as_raw_fd()) => _,
-                        inout("eax") 366 => _, in("ecx") IPPROTO_IP, in("edx") libc::IP_TOS, in("rsi") value, in("edi") 4,
-                    );
-                    libc::_exit(0)
-                }
-                child => libc::waitpid(child, std::ptr::null_mut(), 0),
-            };
-        }
-    }
-    let takes_effect = |socket: OwnedFd| {
-        set_by_32_bit_call(&socket, 0x10);
-        sockopt::ip_tos(&socket).unwrap() == 0x10
-    };
-    let rig = Rig::new();
-    rig.remove("get_option");
-    let kernel_has_such_calls = takes_effect(rig.listener.as_ref().unwrap().try_clone().unwrap().into());
-    assert_eq!(takes_effect(rig.spare()), kernel_has_such_calls && !rig.has_lsm());
-    if rig.has_lsm() {
-        rig.remove("forbid_options");
-        assert_eq!(takes_effect(rig.spare()), kernel_has_such_calls);
     }
 }
 

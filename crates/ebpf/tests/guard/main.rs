@@ -5,6 +5,8 @@
 #![allow(unsafe_code)]
 
 mod admission;
+mod boundary;
+mod calls;
 mod connections;
 mod isolation;
 mod layout;

@@ -1,17 +1,21 @@
-//! One node in a network namespace of its own, with the guard on a cgroup of its own, and two pods.
+//! A network namespace that stands for the lane's, with the guard on a cgroup of its own, and two pods.
 
 use std::fs;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use hostlane_ebpf::guard::records::{Grant, GrantKey, LanePort, Pod, Route, RouteKey, Slot, Ticket, Usage};
+use hostlane_ebpf::guard::records::{
+    Grant, GrantKey, LanePort, Namespace, Pod, Route, RouteKey, Slot, Ticket, Usage,
+};
 use hostlane_ebpf::guard::sockets::CompanionSpec;
 use hostlane_ebpf::guard::{self, Guard};
 use hostlane_kernel::host::GuardPaths;
+use hostlane_kernel::socket::Borrowed;
+use hostlane_wire::options::Socket;
 use libbpf_rs::Link;
 use nix::mount::{MsFlags, mount, umount};
 use nix::sched::{CloneFlags, unshare};
@@ -27,11 +31,10 @@ pub const TICKET: u64 = 40;
 pub const LEASE: u64 = 50;
 pub const GRANT: u64 = 60;
 pub const LANE_PORT: u16 = 61_000;
-pub const PORT_SHIFT: u16 = 31_744;
 pub const NO_GRANT: Errno = Errno::from_raw_os_error(hostlane_wire::connect::NO_GRANT);
 /// How long a test waits for what must not happen.
 pub const BRIEFLY: Duration = Duration::from_millis(300);
-const PATIENTLY: Duration = Duration::from_secs(20);
+pub const PATIENTLY: Duration = Duration::from_secs(20);
 
 /// A process is in one cgroup at a time.
 static TURN: Mutex<()> = Mutex::new(());
@@ -49,7 +52,6 @@ pub struct Rig {
 }
 
 struct Cgroups {
-    home: PathBuf,
     paths: GuardPaths,
     bpffs: TempDir,
     _turn: MutexGuard<'static, ()>,
@@ -68,16 +70,15 @@ impl Rig {
         let paths = cgroups.paths.clone();
         let guard = guard::load::load(&paths).unwrap();
         for sandbox in [CLIENT, SERVER] {
-            guard
-                .pods
-                .insert(&sandbox, &Pod { max_connections: 100, port_shift: PORT_SHIFT, ..Pod::default() })
-                .unwrap();
+            guard.pods.insert(&sandbox, &Pod { max_connections: 100, ..Pod::default() }).unwrap();
             guard.usages.insert(&sandbox, &Usage::default()).unwrap();
         }
 
         let slot = Slot::new(LANE_PORT, 0);
         let spec = CompanionSpec { sandbox: SERVER, port_id: PORT_ID, slot, bound: server, backlog: 16 };
-        let companion = as_keeper(&paths, || guard.companion(&spec)).unwrap().into();
+        let companion = as_keeper(&paths, || guard.companion(&spec)).unwrap();
+        let (cookie, companion) = (Borrowed(companion.as_fd()).netns_cookie().unwrap(), companion.into());
+        guard.namespace.insert(&0, &Namespace { cookie, ..Namespace::default() }).unwrap();
         guard
             .lane_ports
             .insert(&LANE_PORT.into(), &LanePort { id: PORT_ID, slots: 1, ..LanePort::default() })
@@ -123,7 +124,7 @@ impl Rig {
     }
 
     pub fn spare_of(&self, sandbox: u64) -> OwnedFd {
-        let spare = as_keeper(&self.paths, || self.guard.spare(sandbox, self.server.is_ipv6(), 0)).unwrap();
+        let spare = as_keeper(&self.paths, || self.guard.spare(sandbox, self.server.is_ipv6())).unwrap();
         sockopt::set_socket_timeout(&spare, sockopt::Timeout::Send, Some(PATIENTLY)).unwrap();
         spare
     }
@@ -156,19 +157,19 @@ impl Rig {
         link.unpin().unwrap();
     }
 
-    /// Whether this kernel runs the LSM programs. `make test-kernel` boots one that must.
-    pub fn has_lsm(&self) -> bool {
-        let enforced = net::listen(self.spare(), 1).is_err();
-        assert!(
-            enforced || std::env::var_os("HOSTLANE_EXPECT_LSM").is_none(),
-            "the LSM programs are not in force"
-        );
-        enforced
+    /// As an uninstall does, after which nothing keeps the guard but the sockets themselves.
+    pub fn uninstall(&self) {
+        guard::load::seal(&self.paths).unwrap();
+        let pins =
+            fs::read_dir(guard::program_path(&self.paths.pins, "")).unwrap().map(|pin| pin.unwrap().path());
+        pins.flat_map(Link::open).for_each(|link| drop(link.detach()));
+        fs::remove_dir_all(self.paths.pins.join("v1")).unwrap();
+        fs::remove_dir(&self.paths.cgroup).unwrap();
     }
 }
 
 impl Cgroups {
-    /// Moves the calling thread to new namespaces, and the process to a cgroup that stands for the node's.
+    /// Moves the calling thread to new namespaces.
     fn new() -> Self {
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS).expect("these tests need root");
@@ -177,27 +178,23 @@ impl Cgroups {
         let bpffs = tempfile::tempdir().unwrap();
         mount(Some("bpf"), bpffs.path(), Some("bpf"), MsFlags::empty(), None::<&str>).unwrap();
 
-        let home = own_cgroup();
-        let node_cgroup = home.join(format!("hostlane-guard-test-{}", std::process::id()));
-        let paths = GuardPaths { pins: bpffs.path().into(), cgroup: node_cgroup.join("keeper"), node_cgroup };
-        fs::create_dir_all(&paths.cgroup).unwrap();
-        join(&paths.node_cgroup);
-        Self { home, paths, bpffs, _turn: turn }
+        let cgroup = own_cgroup().join(format!("hostlane-guard-test-{}", std::process::id()));
+        fs::create_dir_all(&cgroup).unwrap();
+        Self { paths: GuardPaths { pins: bpffs.path().into(), cgroup }, bpffs, _turn: turn }
     }
 }
 
 impl Drop for Cgroups {
     fn drop(&mut self) {
-        join(&self.home);
         let _ = umount(self.bpffs.path());
-        let _ = [&self.paths.cgroup, &self.paths.node_cgroup].map(fs::remove_dir);
+        let _ = fs::remove_dir(&self.paths.cgroup);
     }
 }
 
 fn as_keeper<T>(paths: &GuardPaths, work: impl FnOnce() -> T) -> T {
     join(&paths.cgroup);
     let outcome = work();
-    join(&paths.node_cgroup);
+    join(paths.cgroup.parent().unwrap());
     outcome
 }
 

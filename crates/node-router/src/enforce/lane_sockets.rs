@@ -4,8 +4,10 @@
 //! connections that are older than this router, and whether or not its lane has started. Destroying one end
 //! resets the other.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::io;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use hostlane_ebpf::guard::records::{PROBE_SANDBOX, Role, Tag};
@@ -26,6 +28,12 @@ use crate::snapshot::{Snapshot, Snapshots};
 const UNLIMITED: &str = "Cut the pod's lane connections, on which this node cannot enforce its bandwidth limit. \
     New ones take the overlay";
 
+const FILTERED: &str = "Cut lane connections that the pod network has begun to drop: probes over the overlay no \
+    longer reach their server, or get no answer";
+const HOARDING: &str = "Cut the pod's fullest lane connections, whose buffers were far past its budget";
+const UNCARRIED: &str =
+    "Cut lane connections to a node that the lane can no longer reach. New ones take the overlay";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Cause {
     /// Of policy, or of what can be shaped.
@@ -36,6 +44,14 @@ pub enum Cause {
     /// The node's lane ports have stopped answering. Failing the connects that wait for it has their
     /// programs retry on the overlay, and not hang.
     Unreachable(NodeIp),
+    /// The way to the node has become one that the lane must not take.
+    Uplink(NodeIp),
+    /// The pod network drops what the pod sends to this server.
+    Filtered(SandboxId, SocketAddr),
+    /// The connections that the pod has dialed must come to buffer no more than so many bytes.
+    Hoarding(SandboxId, u64),
+    /// Some pod has made a host socket listen, which takes a source port.
+    Stray,
 }
 
 pub struct LaneSockets {
@@ -61,14 +77,14 @@ impl Sockets for LaneSockets {
         {
             return Ok(());
         }
-        let (causes, mut alike) = (causes.iter().collect(), HashMap::<_, Vec<_>>::new());
-        for socket in
-            guard::lane_sockets(&host::pins())?.into_iter().filter(|it| it.tag.sandbox != PROBE_SANDBOX)
-        {
+        let Some(mut diag) = SocketDiag::of_lane()? else { return Ok(()) };
+        let (sockets, mut alike) =
+            (guard::lane_sockets(&host::pins(), &mut diag)?, HashMap::<_, Vec<_>>::new());
+        let (causes, hoarded) = (causes.iter().collect(), hoarded(&sockets, causes));
+        for socket in sockets.into_iter().filter(|it| it.tag.sandbox != PROBE_SANDBOX) {
             alike.entry((SandboxId(socket.tag.sandbox), attempt_of(&socket.tag))).or_default().push(socket);
         }
-        let snapshot = snapshots.borrow().clone();
-        let (mut diag, mut outcome, mut unlimited) = (SocketDiag::open()?, Ok(()), HashMap::new());
+        let (snapshot, mut outcome, mut events) = (snapshots.borrow().clone(), Ok(()), HashSet::new());
         for ((id, attempt), mut doomed) in alike {
             match (snapshot.sandboxes.get(&id), attempt.filter(|_| snapshot.generation.is_some())) {
                 (None, _) => {}
@@ -76,15 +92,25 @@ impl Sockets for LaneSockets {
                     self.flows.revoked(Path::Lane, sandbox.clone(), attempt, doomed.len());
                 }
                 (Some(sandbox), Some(_)) if self.escapes_its_limit(&snapshot, sandbox) => {
-                    unlimited.insert(id, sandbox);
+                    events.insert((id, UNLIMITED));
                 }
-                _ => doomed.retain(|socket| is_named(socket, &causes) || is_anonymous(&socket.tag)),
+                _ => doomed.retain(|socket| {
+                    let event =
+                        event_for(socket, &causes).or(hoarded.contains(&socket.cookie()).then_some(HOARDING));
+                    events.extend(event.map(|event| (id, event)));
+                    event.is_some()
+                        || is_named(socket, &causes)
+                        || is_anonymous(&socket.tag)
+                        || is_stray(socket)
+                }),
             }
             outcome = doomed.iter().map(|socket| diag.destroy(socket).map(drop)).fold(outcome, Result::and);
         }
-        for pod in unlimited.values().filter_map(|sandbox| sandbox.pod.as_ref()) {
-            tracing::warn!(%pod, "cut lane connections whose bandwidth cannot be limited");
-            self.controller.event(pod, true, "ConnectionsRevoked", UNLIMITED.into());
+        for (id, event) in events {
+            if let Some(pod) = &snapshot.sandboxes[&id].pod {
+                tracing::warn!(%pod, "{event}");
+                self.controller.event(pod, true, "ConnectionsRevoked", event.into());
+            }
         }
         outcome
     }
@@ -103,6 +129,31 @@ fn is_isolated(snapshot: &Snapshot, sandbox: &Sandbox) -> bool {
     snapshot
         .pod_of(sandbox)
         .is_none_or(|pod| isolates(pod, Direction::Ingress) || isolates(pod, Direction::Egress))
+}
+
+fn event_for(socket: &LaneSocket, causes: &HashSet<&Cause>) -> Option<&'static str> {
+    let Tag { sandbox, role, peer_pod, peer_pod_port, .. } = socket.tag;
+    let filtered = Cause::Filtered(SandboxId(sandbox), peer_pod.with_port(peer_pod_port));
+    (role == Role::CLIENT && causes.contains(&filtered))
+        .then_some(FILTERED)
+        .or(causes.contains(&Cause::Uplink(NodeIp(socket.peer_node()))).then_some(UNCARRIED))
+}
+
+/// The cookies of the fewest sockets without which each hoarding pod is within its limit.
+fn hoarded(sockets: &[LaneSocket], causes: &[Cause]) -> HashSet<u64> {
+    let mut cookies = HashSet::new();
+    for cause in causes {
+        let Cause::Hoarding(id, limit) = *cause else { continue };
+        let mut own =
+            Vec::from_iter(sockets.iter().filter(|it| (it.tag.sandbox, it.tag.role) == (id.0, Role::CLIENT)));
+        own.sort_by_key(|socket| Reverse(socket.buffered));
+        let mut buffered: u64 = own.iter().map(|socket| socket.buffered).sum();
+        for socket in own {
+            cookies.extend((buffered > limit).then(|| socket.cookie()));
+            buffered -= socket.buffered;
+        }
+    }
+    cookies
 }
 
 fn is_named(socket: &LaneSocket, causes: &HashSet<&Cause>) -> bool {
@@ -124,4 +175,8 @@ fn attempt_of(tag: &Tag) -> Option<Attempt> {
 /// A connection whose record of its SYN was evicted in the instant between admission and completion.
 fn is_anonymous(tag: &Tag) -> bool {
     tag.role == Role::SERVER && tag.ticket == 0
+}
+
+pub fn is_stray(socket: &LaneSocket) -> bool {
+    socket.listening && socket.tag.role != Role::COMPANION
 }

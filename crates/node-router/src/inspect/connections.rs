@@ -29,7 +29,8 @@ pub fn list(router: &Router, filter: &Filter) -> io::Result<Vec<Connection>> {
 }
 
 pub fn lane_connections() -> io::Result<Vec<LaneSocket>> {
-    let mut sockets = guard::lane_sockets(&host::pins())?;
+    let Some(mut diag) = SocketDiag::of_lane()? else { return Ok(Vec::new()) };
+    let mut sockets = guard::lane_sockets(&host::pins(), &mut diag)?;
     sockets.retain(|it| [records::Role::CLIENT, records::Role::SERVER].contains(&it.tag.role));
     Ok(sockets)
 }

@@ -23,7 +23,7 @@ pub fn status(router: &Router) -> NodeStatus {
         version: env!("CARGO_PKG_VERSION").into(),
         overlay_ready: router.network.is_ready(),
         lane_fault,
-        lsm: router.lane.borrow().as_ref().is_ok_and(|lane| lane.has_lsm),
+        lsm: false,
         controller_connected: router.inputs.controller.connected(),
         generation: snapshot.generation,
         policy_age_seconds: router.inputs.controller.view_age().map(|age| age.as_secs()),
@@ -65,9 +65,13 @@ pub fn checks(router: &Router) -> Vec<Check> {
     if router.lane().is_some() {
         let failure = lane.pods.values().find_map(|pod| pod.facts.setup_failure.as_ref());
         let unjoined = failure.map(|cause| format!("the lane is not set up for some pods: {cause}"));
-        let no_lsm = "this kernel does not run BPF LSM programs, so pods can read the node's interfaces through a lane socket";
+        let obstacles =
+            Vec::from_iter(lane.uplinks.iter().take(5).map(|(node, cause)| format!("{node}: {cause}")));
+        let obstacles = (!obstacles.is_empty()).then(|| {
+            format!("the overlay is used to {} node(s); {}", lane.uplinks.len(), obstacles.join("; "))
+        });
         checks.extend([
-            check("lsm", "BPF LSM is in force", Outcome::Warn, unless(status.lsm, no_lsm)),
+            check("uplinks", "the lane has a way to every node", Outcome::Warn, obstacles.as_deref()),
             check("runtime", "registered as an NRI plugin", Outcome::Fail, runtime_fault(router).as_deref()),
             check("pods", "the lane is set up for every pod", Outcome::Warn, unjoined.as_deref()),
         ]);

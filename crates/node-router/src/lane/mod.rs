@@ -3,14 +3,17 @@
 //! One task owns the [`State`], and never waits for anything but its next job. The tasks and the thread
 //! that start here do the waiting, for pods, peers and the keeper, and hand it the outcome.
 
+mod audit;
 mod client;
 mod handle;
 mod keeper_client;
 mod listener;
+mod namespace;
 mod peer_api;
 pub mod pod_api;
 mod pod_stream;
 mod probe;
+mod prober;
 mod random;
 mod redirects;
 pub mod report;
@@ -18,8 +21,8 @@ mod rules;
 mod server;
 mod session;
 mod setup;
-mod source_ports;
 mod state;
+mod syn;
 #[cfg(test)]
 mod tests;
 
@@ -27,9 +30,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use hostlane_ebpf::guard::records::Role;
 use hostlane_ebpf::guard::{self, Guard, sockets};
 use hostlane_kernel::diag::SocketDiag;
 use hostlane_kernel::host::{self, GuardPaths};
+use hostlane_kernel::netns;
 use hostlane_model::paths::Paths;
 use hostlane_model::sandbox::SandboxId;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -39,18 +44,20 @@ use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 use self::handle::Job;
 pub use self::handle::Lane;
 use self::keeper_client::Keeper;
+use self::namespace::Namespace;
+use self::prober::Prober;
 use self::random::random_id;
 use self::rules::Fault;
 use self::server::ProbePort;
 use self::session::Connector;
 use self::setup::{Check, Setup};
-use self::source_ports::SourcePorts;
 use self::state::{Parts, State};
 use crate::config::Config;
 use crate::controller_client::Controller;
 use crate::enforce::lane_sockets::Cause;
 use crate::enforce::revoker::Revoker;
 use crate::flows::Flows;
+use crate::netlink::watch::Subscription;
 use crate::shaping::ShapingFaults;
 use crate::snapshot::Snapshots;
 use crate::tasks::Tasks;
@@ -73,8 +80,6 @@ pub struct Inputs {
 #[derive(Clone)]
 pub struct Running {
     pub lane: Lane,
-    /// Whether the guard's LSM programs proved to be in force.
-    pub has_lsm: bool,
     checks: mpsc::UnboundedSender<Check>,
 }
 
@@ -88,6 +93,10 @@ pub async fn start(inputs: Inputs, tasks: &Tasks) -> Result<Running> {
     let peers = peer_api::listen(config.peer_port).context("listening for other routers")?;
     let paths = GuardPaths::prepare().context("preparing the node's cgroups and bpffs")?;
     let guard = Arc::new(block_in_place(|| guard::load::load(&paths))?);
+    block_in_place(end_outsiders).context("ending connections outside the lane's namespace")?;
+    let namespace = block_in_place(|| Namespace::open(config.clone(), guard.clone()));
+    let namespace = namespace.context("setting up the lane's namespace")?;
+    let filters = Subscription::to_filters_everywhere().context("watching filters and routes")?;
     let (jobs, queued) = mpsc::unbounded_channel();
     let (lane, hearer) = (Lane(jobs.clone()), Lane(jobs));
     let report = move |event| hearer.tell(|state| state.hear_keeper(event));
@@ -95,30 +104,39 @@ pub async fn start(inputs: Inputs, tasks: &Tasks) -> Result<Running> {
     let (keeper, serves) = started.context("starting the keeper")?;
 
     let ((sessions, opened), (setup, changes)) = (mpsc::unbounded_channel(), mpsc::channel(1));
+    let ((probes, orders), (watches, watch_orders)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
     let parts = Parts {
         guard: guard.clone(),
         keeper: keeper.clone(),
         flows: inputs.flows.clone(),
         revoker: inputs.revoker.causes.clone(),
         sessions,
+        probes,
+        watches,
         setup,
         lane_ports: config.lane_ports.clone(),
-        is_port_free: sockets::is_free,
+        is_port_free,
         max_pod_sockets: config.max_pod_sockets,
+        max_pod_buffer: u64::from(config.max_pod_buffer_mib) << 20,
     };
     let mut state = State::new(parts, inputs.snapshots.borrow().clone(), serves);
     let port = ProbePort { id: random_id(), number: state.server.ports.free_number()? };
     let companion = probe::open(&guard, &keeper, port).await.context("opening the probe port")?;
-    let has_lsm = probe::self_test(&guard, &keeper, port, &companion)
-        .await
-        .context("the guard failed its self-test")?;
+    probe::self_test(&guard, &keeper, port, &companion).await.context("the guard failed its self-test")?;
     state.server.probe_port = port;
-    state.set_source_ports(SourcePorts::of_node());
-    let lacks_lsm = config.require_lsm && !has_lsm;
-    state.set_fault(Fault::NoLsm, lacks_lsm.then(|| "BPF LSM is required, and this kernel lacks it".into()));
 
     let (checks, asked) = mpsc::unbounded_channel();
     let setup = Setup { lane: lane.clone(), controller: controller.clone(), pods: Default::default() };
+    let prober = Prober {
+        lane: lane.clone(),
+        orders,
+        watches: watch_orders,
+        changes: filters,
+        checks: checks.clone(),
+    };
+    tasks.spawn("lane namespace", namespace.run(lane.clone(), inputs.snapshots.clone()));
+    tasks.spawn("audit", audit::run(lane.clone(), guard));
+    tasks.spawn("prober", prober.run());
     tasks.spawn("lane", run(state, queued, inputs));
     tasks.spawn("lane setup", setup.run(changes, asked));
     tasks.spawn("probe port", probe::answer(companion));
@@ -128,7 +146,7 @@ pub async fn start(inputs: Inputs, tasks: &Tasks) -> Result<Running> {
         "sessions",
         Connector { lane: lane.clone(), keeper, controller, peer_port: config.peer_port }.run(opened),
     );
-    Ok(Running { lane, has_lsm, checks })
+    Ok(Running { lane, checks })
 }
 
 async fn run(mut state: State, mut jobs: mpsc::UnboundedReceiver<Job>, inputs: Inputs) {
@@ -185,12 +203,34 @@ pub fn close_admission() {
         guard.grants.clear();
         guard.tickets.clear();
     }
+    let _ = end_outsiders();
 }
 
-/// Ends the keeper and every host socket that a pod holds, which the guard is about to stop confining.
+/// Ends the keeper and every lane connection, and leaves the guard on the host sockets that pods still hold.
 pub fn dismantle() -> Result<()> {
     keeper_client::stop_all()?;
-    Guard::open(&host::pins()).into_iter().for_each(|guard| guard.pods.clear());
-    let mut diag = SocketDiag::open()?;
-    guard::lane_sockets(&host::pins())?.iter().try_for_each(|socket| Ok(diag.destroy(socket).map(drop)?))
+    if host::pins().exists() {
+        guard::load::seal(&GuardPaths::prepare()?).context("leaving the guard on pods' sockets")?;
+    }
+    SocketDiag::of_lane()?.map_or(Ok(()), end_connections)?;
+    end_outsiders()?;
+    namespace::remove()
+}
+
+/// Version 0.1.0 made host sockets in the node's own namespace, where they are neither revoked nor shaped.
+fn end_outsiders() -> Result<()> {
+    end_connections(SocketDiag::open()?)
+}
+
+fn end_connections(mut diag: SocketDiag) -> Result<()> {
+    let sockets = guard::lane_sockets(&host::pins(), &mut diag)?;
+    let mut connections = sockets.iter().filter(|socket| socket.tag.role != Role::COMPANION);
+    connections.try_for_each(|socket| Ok(diag.destroy(socket).map(drop)?))
+}
+
+/// The node's programs keep their ports either way, but a connection to one could be taken for a lane connection.
+fn is_port_free(port: u16) -> bool {
+    let is_free = || sockets::is_free(port, (random_id() >> 33) as u32 | 1 << 30);
+    let in_lane = || netns::within(host::lane_netns().ok()??, is_free).ok();
+    in_lane() == Some(true) && is_free()
 }

@@ -55,14 +55,13 @@ pub async fn open(guard: &Guard, keeper: &Keeper, port: ProbePort) -> Result<Tcp
     Ok(TcpListener::from_std(companion.into())?)
 }
 
-/// Proves that the guard admits and translates, and that connections can be revoked. Returns whether
-/// its LSM programs are in force as well: a kernel can load them and never call them.
+/// Proves that the guard admits and translates, and that connections can be revoked.
 pub async fn self_test(
     guard: &Guard,
     keeper: &Keeper,
     port: ProbePort,
     companion: &TcpListener,
-) -> Result<bool> {
+) -> Result<()> {
     let (loopback, probe_ticket) = (NodeIp(Ipv4Addr::LOCALHOST.into()), random_id());
     guard.tickets.insert(&probe_ticket, &port.ticket_for(loopback))?;
     let welcome = Welcome { probe_port: port.number.into(), probe_ticket };
@@ -73,12 +72,13 @@ pub async fn self_test(
     ensure!(shown.ip().to_canonical() == PROBE_CLIENT, "a lane connection showed the address {shown}");
 
     let cookie = sockopt::socket_cookie(&client)?;
-    let listed = guard::lane_sockets(&host::pins())?.into_iter().find(|socket| socket.cookie() == cookie);
+    let mut diag = SocketDiag::of_lane()?.context("the lane's namespace has gone")?;
+    let listed =
+        guard::lane_sockets(&host::pins(), &mut diag)?.into_iter().find(|socket| socket.cookie() == cookie);
     let listed = listed.context("the kernel does not list lane sockets")?;
-    SocketDiag::open()?.destroy(&listed).context("SOCK_DESTROY needs CONFIG_INET_DIAG_DESTROY")?;
+    diag.destroy(&listed).context("SOCK_DESTROY needs CONFIG_INET_DIAG_DESTROY")?;
     ensure!(client.take_error()?.is_some(), "SOCK_DESTROY left a connection alive");
-
-    Ok(net::listen(spare(keeper, false).await?, 1).is_err())
+    Ok(())
 }
 
 /// `None` if this node could not send one.
@@ -142,7 +142,7 @@ fn begin(
 async fn spare(keeper: &Keeper, ipv6: bool) -> Result<OwnedFd> {
     let spare = socket_in(keeper.ask(Command::Spare { sandbox: PROBE_SANDBOX, ipv6 }, None)).await?;
     // Were the guard not watching this socket, the probe would dial its made-up address for real.
-    let is_guarded = net::bind(&spare, &SocketAddr::new(unspecified(ipv6), 0)).is_err();
+    let is_guarded = net::bind(&spare, &SocketAddr::new(unspecified(ipv6), 0)) == Err(Errno::INVAL);
     ensure!(is_guarded, "the guard does not see the keeper's sockets");
     Ok(spare)
 }

@@ -19,6 +19,8 @@ pub struct Report {
     pub fault: Option<String>,
     /// The nodes that this node's pods have dialed lately, each with why the lane to it is down.
     pub peers: BTreeMap<String, Option<Reason>>,
+    /// The nodes that the lane has no way to, each with why.
+    pub uplinks: BTreeMap<IpAddr, String>,
     pub pods: BTreeMap<SandboxId, PodReport>,
 }
 
@@ -42,6 +44,9 @@ impl Lane {
             Report {
                 fault: state.facts.faults.values().next().cloned(),
                 peers: tested.map(|(node, session)| (node.clone(), session.failure())).collect(),
+                uplinks: (state.facts.uplinks.iter())
+                    .filter_map(|(node, it)| Some((node.0, it.as_ref()?.to_string())))
+                    .collect(),
                 pods: state.facts.pods.iter().map(|(id, pod)| (*id, pod_report(state, *id, pod))).collect(),
             }
         })
@@ -56,7 +61,8 @@ impl Lane {
     ) -> Option<Reason> {
         let dial = move |State { facts, client, .. }: &mut State| {
             client.plan(facts, (id, destination))?;
-            let (node, _) = rules::route(&facts.snapshot, backend)?;
+            let (node, _) = rules::route(facts, backend)?;
+            client.pairs.is_open((id, backend)).unwrap_or(true).then_some(()).ok_or(Reason::Filtered)?;
             client.sessions.by_node.get(node).and_then(|session| session.failure()).map_or(Ok(()), Err)
         };
         self.blocking_call(dial).err()

@@ -2,7 +2,8 @@
 //!
 //! They are functions of [`Facts`] alone. Dials, rechecks and `explain` all call the same ones.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,13 +27,36 @@ pub struct Facts {
     /// Why no new connection takes the lane on this node.
     pub faults: BTreeMap<Fault, String>,
     pub cannot_shape: bool,
+    pub uplinks: Uplinks,
+}
+
+/// Each node that the lane's namespace has been set up for, with what keeps the lane from it.
+pub type Uplinks = BTreeMap<NodeIp, Option<Obstacle>>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Obstacle {
+    NoRoute,
+    /// With the link's name.
+    NotEthernet(String),
+    Ipsec,
+}
+
+/// What a pod's host sockets take up.
+#[derive(Default)]
+pub struct Holdings {
+    /// Whether it has made any listen, but for its companions.
+    pub has_strays: bool,
+    /// Bytes, in the connections that it dialed.
+    pub buffered: u64,
+    /// Their servers.
+    pub servers: BTreeSet<SocketAddr>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
     Stopping,
-    NoLsm,
-    SourcePorts,
+    Namespace,
+    Audit,
     Keeper,
 }
 
@@ -43,6 +67,7 @@ pub struct Pod {
     pub is_served: bool,
     pub is_redirected: bool,
     pub is_at_quota: bool,
+    pub is_over_budget: bool,
     /// The ports of listeners that have an option which no companion can copy, each with a listener's cookie.
     pub foreign_ports: BTreeMap<u16, u64>,
     /// Whether each container got the shim, by name.
@@ -90,6 +115,16 @@ pub enum Action {
     Forbid,
 }
 
+impl fmt::Display for Obstacle {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoRoute => write!(formatter, "there is no route to it"),
+            Self::NotEthernet(link) => write!(formatter, "its route takes {link}, which is not Ethernet"),
+            Self::Ipsec => write!(formatter, "an IPsec policy covers it, which the lane would skip"),
+        }
+    }
+}
+
 impl BindAddress {
     /// Whether a connection to `address` can reach it. Among several, the kernel picks the highest.
     pub fn rank(self, address: IpAddr) -> Option<u8> {
@@ -108,6 +143,7 @@ pub fn eligible(facts: &Facts, id: SandboxId) -> Result<(&Arc<Sandbox>, &Pod), R
     let obstacle = (spec.ineligible)
         .or(pod.is_redirected.then_some(Reason::Redirected))
         .or((facts.cannot_shape && spec.limits.need_shaping()).then_some(Reason::Limit))
+        .or(pod.is_over_budget.then_some(Reason::Quota))
         .or((!pod.is_served || !facts.faults.is_empty()).then_some(Reason::NodeNotReady));
     obstacle.map_or(Ok((sandbox, pod)), Err)
 }
@@ -133,10 +169,15 @@ pub fn plan(facts: &Facts, id: SandboxId, destination: SocketAddr) -> Result<Pla
 }
 
 /// The node that has `backend`, and the addresses between which the lane runs to it.
-pub fn route(snapshot: &Snapshot, backend: SocketAddr) -> Result<(&str, (NodeIp, NodeIp)), Reason> {
-    let (name, _) = snapshot.locate(backend.ip()).ok_or(Reason::NotAPod)?;
-    let ends = lane_ends(snapshot, name).filter(|(own, _)| backend.is_ipv6() || own.family() == Family::V4);
-    Ok((name, ends.ok_or(Reason::AddressFamily)?))
+pub fn route(facts: &Facts, backend: SocketAddr) -> Result<(&str, (NodeIp, NodeIp)), Reason> {
+    let (name, _) = facts.snapshot.locate(backend.ip()).ok_or(Reason::NotAPod)?;
+    let ends =
+        lane_ends(&facts.snapshot, name).filter(|(own, _)| backend.is_ipv6() || own.family() == Family::V4);
+    let ends = ends.ok_or(Reason::AddressFamily)?;
+    match facts.uplinks.get(&ends.1).ok_or(Reason::NodeNotReady)? {
+        None => Ok((name, ends)),
+        Some(_) => Err(Reason::Uplink),
+    }
 }
 
 /// This node's address, and that node's.

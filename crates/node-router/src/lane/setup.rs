@@ -22,7 +22,6 @@ use super::handle::Lane;
 use super::keeper_client::socket_in;
 use super::pod_api::{self, PodApi};
 use super::redirects::{RedirectCheck, legacy_modules};
-use super::source_ports::SourcePorts;
 use super::state::{Serving, State};
 use crate::controller_client::Controller;
 
@@ -65,8 +64,6 @@ impl Setup {
                     self.check(asked.iter().map(|(id, _)| *id).collect()).await;
                 }
                 _ = clock.tick() => {
-                    let ports = SourcePorts::of_node();
-                    self.lane.call(|state| state.set_source_ports(ports)).await;
                     self.follow().await;
                     self.check(self.pods.keys().copied().collect()).await;
                 }

@@ -17,23 +17,25 @@ use tokio::sync::mpsc;
 
 use super::client::Client;
 use super::client::hints::{AddressRanges, HintsFile};
+use super::client::pairs::{Order, Pairs};
 use super::client::sessions::Opened;
 use super::keeper_client::{Event, Keeper, Reply};
-use super::rules::{self, COOLDOWN, Facts, Fault, Pod};
+use super::rules::{self, COOLDOWN, Facts, Fault, Holdings, Obstacle, Pod, Uplinks};
 use super::server::ports::{Listener, Ports, Reserved};
 use super::server::tickets::Tickets;
-use super::server::{ProbePort, Server};
-use super::source_ports::SourcePorts;
+use super::server::{ProbePort, Server, WatchOrder};
 use crate::enforce::lane_sockets::Cause;
 use crate::flows::Flows;
 use crate::snapshot::Snapshot;
+
+/// At this multiple of its budget, a pod loses connections.
+const HOARDING: u64 = 4;
 
 pub struct State {
     pub facts: Facts,
     pub client: Client,
     pub server: Server,
     pub parts: Parts,
-    source_ports: SourcePorts,
     /// What the guard was last told of each pod. One that is missing can dial nothing.
     published: BTreeMap<SandboxId, records::Pod>,
     ticks: u64,
@@ -46,11 +48,14 @@ pub struct Parts {
     pub flows: Flows,
     pub revoker: mpsc::UnboundedSender<Cause>,
     pub sessions: mpsc::UnboundedSender<Opened>,
+    pub probes: mpsc::UnboundedSender<Order>,
+    pub watches: mpsc::UnboundedSender<WatchOrder>,
     /// Told when some pod has to be set up or taken down.
     pub setup: mpsc::Sender<()>,
     pub lane_ports: RangeInclusive<u16>,
     pub is_port_free: fn(u16) -> bool,
     pub max_pod_sockets: u32,
+    pub max_pod_buffer: u64,
 }
 
 /// The keeper's answers to come, on serving a pod and on each of its companions.
@@ -72,10 +77,21 @@ impl State {
         let known = Vec::from_iter(known.filter(|id| *id != PROBE_SANDBOX).map(SandboxId));
         let mut state = Self {
             facts: Facts::default(),
-            client: Client::new(guard, parts.sessions.clone(), flows.clone(), parts.revoker.clone()),
-            server: Server { ports, tickets, probe_port, flows: flows.clone() },
+            client: Client::new(
+                guard,
+                parts.sessions.clone(),
+                Pairs::new(parts.probes.clone()),
+                flows.clone(),
+                parts.revoker.clone(),
+            ),
+            server: Server {
+                ports,
+                tickets,
+                probe_port,
+                flows: flows.clone(),
+                watches: parts.watches.clone(),
+            },
             parts,
-            source_ports: SourcePorts::default(),
             published: BTreeMap::new(),
             ticks: 0,
         };
@@ -123,6 +139,7 @@ impl State {
         if self.server.ports.close(|_, is_listening| !is_listening) | self.check_quotas() {
             self.server.reconcile(&self.facts);
         }
+        self.client.pairs.tick(&self.facts, &mut self.client.sessions);
         if self.ticks.is_multiple_of(2) {
             self.client.sessions.renew(self.facts.now);
         }
@@ -145,12 +162,50 @@ impl State {
         }
     }
 
-    pub fn set_source_ports(&mut self, ports: Result<SourcePorts, String>) {
-        self.set_fault(Fault::SourcePorts, ports.clone().err());
-        if let Some(ports) = ports.ok().filter(|ports| *ports != self.source_ports) {
-            self.source_ports = ports;
-            self.serve_again();
+    pub fn set_uplinks(&mut self, uplinks: Uplinks) {
+        let before = std::mem::replace(&mut self.facts.uplinks, uplinks);
+        for (node, obstacle) in self.facts.uplinks.iter().filter(|(node, it)| before.get(node) != Some(it)) {
+            let Some(obstacle) = obstacle else { continue };
+            tracing::warn!(%node, "the overlay is used to the node: {obstacle}");
+            // Without a route, connections wait for it to return, as on the overlay.
+            if *obstacle != Obstacle::NoRoute {
+                let _ = self.parts.revoker.send(Cause::Uplink(*node));
+            }
         }
+        if before != self.facts.uplinks {
+            self.reconcile();
+        }
+    }
+
+    /// Takes each audit.
+    pub fn set_holdings(&mut self, holdings: BTreeMap<SandboxId, Holdings>) {
+        let (budget, mut changed) = (self.parts.max_pod_buffer, false);
+        for (id, pod) in &mut self.facts.pods {
+            let (has_strays, buffered) =
+                holdings.get(id).map_or((false, 0), |it| (it.has_strays, it.buffered));
+            let is_over = has_strays || buffered > budget;
+            changed |= std::mem::replace(&mut pod.is_over_budget, is_over) != is_over;
+            if buffered > HOARDING * budget {
+                let _ = self.parts.revoker.send(Cause::Hoarding(*id, budget));
+            }
+        }
+        if holdings.values().any(|it| it.has_strays) {
+            let _ = self.parts.revoker.send(Cause::Stray);
+        }
+        self.server.ports.release(|_| true);
+        let pods = holdings.iter().filter(|(id, _)| self.facts.pods.contains_key(id));
+        let connected = pods.flat_map(|(id, it)| it.servers.iter().map(|server| (*id, *server)));
+        let Client { pairs, sessions, grants, .. } = &mut self.client;
+        pairs.follow(&self.facts, sessions, connected.chain(grants.pairs()));
+        if changed {
+            self.reconcile();
+        }
+    }
+
+    /// A filter or a route has changed on this node, or in one of its pods.
+    pub fn doubt_filters(&mut self) {
+        self.client.pairs.doubt(None, self.facts.now);
+        self.server.tickets.ask_for_probes();
     }
 
     pub fn hear_keeper(&mut self, event: Event) {
@@ -196,7 +251,6 @@ impl State {
             directory: Paths::default().staged(id),
             netns: sandbox.netns.clone(),
             max_sockets: *max_pod_sockets,
-            source_ports: self.source_ports.narrowed,
         };
         let (served, ports) = (keeper.ask(Command::Serve(spec), None), &self.server.ports);
         Ok(Serving { keeper: ports.keepers_lost, served, companions: ports.hand_over(id) })
@@ -268,8 +322,7 @@ impl State {
         for id in self.facts.pods.keys() {
             let wanted = rules::eligible(&self.facts, *id).ok().map(|(sandbox, _)| records::Pod {
                 max_connections: self.max_connections(sandbox),
-                port_shift: self.source_ports.shift,
-                reserved: 0,
+                time_waits: 0,
             });
             if wanted.as_ref() != self.published.get(id) {
                 match wanted.filter(|record| self.parts.guard.pods.insert(&id.0, record).is_ok()) {

@@ -1,9 +1,11 @@
-//! What the router asks of the kernel's netfilter and traffic control, and hears from them.
+//! What the router asks of the kernel's routing, netfilter and traffic control, and hears from them.
 
 pub mod nftables;
+pub mod routing;
 pub mod rule;
 pub mod tc;
 pub mod watch;
+pub mod xfrm;
 
 use hostlane_kernel::netlink;
 use netlink_packet_netfilter::{

@@ -30,6 +30,8 @@ pub enum Field {
     Destination(Family),
     /// An offset and a length in bytes, from the start of the transport header.
     Header(u32, u32),
+    /// A byte that says whether a TCP header has an option of this kind.
+    HasOption(u8),
     /// From conntrack, as are all that follow.
     State,
     Direction,
@@ -71,6 +73,11 @@ impl Field {
             Self::Source(family) => header(NETWORK, by(family, 12, 8), by(family, 4, 16)),
             Self::Destination(family) => header(NETWORK, by(family, 16, 24), by(family, 4, 16)),
             Self::Header(offset, length) => header(TRANSPORT, offset, length),
+            Self::HasOption(kind) => {
+                let (tcp_option, is_present) = (number(6, 1), number(5, 1));
+                let whole = [number(1, to.into()), (2, vec![kind]), number(3, 0), number(4, 1)];
+                (untyped("exthdr", whole.into_iter().chain([is_present, tcp_option])), 1)
+            }
             Self::State => conntrack(libc::NFT_CT_STATE, None, 4),
             Self::Direction => conntrack(libc::NFT_CT_DIRECTION, None, 1),
             Self::Status => conntrack(libc::NFT_CT_STATUS, None, 4),
@@ -170,15 +177,6 @@ impl Rule {
         self.and(payload(Payload::DestinationRegister(REGISTER), NETWORK, 0, 2, []))
             .mask(&(!(0x3f_u16 << shift)).to_be_bytes(), &(u16::from(dscp) << shift).to_be_bytes())
             .and(payload(Payload::SourceRegister(REGISTER), NETWORK, 0, 2, checksum))
-    }
-
-    pub fn dnat_to_itself(self, family: Family) -> Self {
-        let nat = [
-            number(1, libc::NFT_NAT_DNAT as u32),
-            number(2, nfproto(family).into()),
-            number(3, REGISTER.into()),
-        ];
-        self.load(&[Field::Destination(family)]).and(untyped("nat", nat))
     }
 
     pub fn masquerade(self, ports: &RangeInclusive<u16>, is_random: bool) -> Self {

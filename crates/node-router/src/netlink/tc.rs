@@ -115,6 +115,12 @@ impl Tc {
         self.add_filter(link, filter(link, hook, FIRST_PRIORITY), program, action)
     }
 
+    /// As [`Self::attach`], for a program that redirects packets by itself.
+    pub fn attach_direct(&self, link: u32, hook: Hook, program: &OwnedFd) -> io::Result<()> {
+        let action = TcFilterBpfOption::Flags(TcBpfFlags::DirectAction);
+        self.add_filter(link, filter(link, hook, SHAPER_PRIORITY), program, action)
+    }
+
     fn add_filter(
         &self,
         link: u32,

@@ -19,6 +19,7 @@ use rtnetlink::packet_route::route::{
 use rtnetlink::{Handle, RouteMessageBuilder};
 
 use super::topology::Topology;
+use crate::netlink::routing::ip_of;
 use crate::netlink::{Links, find};
 
 /// Marks hostlane's routes: `ip route show proto 104`.
@@ -141,11 +142,7 @@ async fn own_routes(netlink: &Handle) -> Result<Vec<RouteMessage>> {
 }
 
 fn read_route(message: &RouteMessage) -> Option<(IpNet, Route)> {
-    let address = |address: Option<&RouteAddress>| match address? {
-        RouteAddress::Inet(address) => Some(IpAddr::V4(*address)),
-        RouteAddress::Inet6(address) => Some(IpAddr::V6(*address)),
-        _ => None,
-    };
+    let address = |address: Option<&RouteAddress>| ip_of(address?);
     let destination = address(find!(message.attributes, RouteAttribute::Destination))?;
     let route = match message.header.kind {
         RouteType::Unreachable => Route::Unreachable,

@@ -10,13 +10,15 @@ use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use futures::TryStreamExt;
 use hostlane_ebpf::shaper::{Classifier, Limit, Shaper};
-use hostlane_kernel::host::GuardPaths;
+use hostlane_kernel::host::{self, GuardPaths};
+use hostlane_kernel::netns;
 use hostlane_model::limits::Limits;
 use hostlane_model::policy::Direction;
 use hostlane_model::sandbox::{LINK_PREFIX, Sandbox, SandboxId};
+use hostlane_model::wiring::LANE_LINK;
 use rtnetlink::packet_route::link::{LinkFlags, LinkLayerType};
 use rtnetlink::{Handle, LinkIfb, LinkUnspec};
 use tokio::sync::watch;
@@ -54,8 +56,8 @@ pub struct Carriers {
     pub addressed: Vec<u32>,
 }
 
+#[derive(Default)]
 pub struct Shaping {
-    lane_ports: RangeInclusive<u16>,
     shaper: Option<Shaper>,
     pub meter: Meter,
     pub fault: watch::Sender<Option<ShapingFault>>,
@@ -78,10 +80,6 @@ struct Plan {
 }
 
 impl Shaping {
-    pub fn new(lane_ports: RangeInclusive<u16>) -> Self {
-        Self { lane_ports, shaper: None, meter: Meter::default(), fault: watch::Sender::default() }
-    }
-
     /// Applies all that it can, and publishes which limits may not hold.
     pub async fn reconcile(
         &mut self,
@@ -132,19 +130,15 @@ impl Shaping {
             self.shaper = None;
             return remove_device(netlink, device, links).await.and(applied);
         }
-        let supported = carriers.uplinks.iter().all(|index| *index == LOOPBACK || is_ethernet(index));
-        Ok(applied?
-            .and(supported.then_some(()).ok_or(anyhow!("the link to the other nodes is not Ethernet"))))
+        applied
     }
 
     /// Nothing refers to a class before it exists, or after it is gone.
     fn apply(&mut self, plan: Plan, device: u32, links: &Links) -> Result<Result<()>> {
         let shaper = match &mut self.shaper {
             Some(shaper) => shaper,
-            none => none.insert(
-                Shaper::load(GuardPaths::prepare()?, &self.lane_ports, DISCARD_CLASS)
-                    .context("loading the shaper")?,
-            ),
+            none => none
+                .insert(Shaper::load(GuardPaths::prepare()?, DISCARD_CLASS).context("loading the shaper")?),
         };
         let tc = Tc::open()?;
         tc.ensure_htb(device).context("adding the HTB qdisc")?;
@@ -155,10 +149,13 @@ impl Shaping {
             tc.set_class(device, class.id, rate, queue as u32).context("setting an HTB class")?;
         }
         let mut on_overlay = shaper.set(&plan.pods, &plan.links).context("instructing the shaper");
-        let mut on_lane = shaper.pace(&plan.pods).context("pacing lane connections");
+        let mut on_lane = Ok(());
         for (name, link) in links.iter().map(|(name, link)| (name, link.header.index)) {
             for hook in [Hook::Ingress, Hook::Egress] {
                 let changed = match plan.filters.get(&(link, hook)) {
+                    Some(it @ Classifier::HairpinIn) => {
+                        tc.attach_direct(link, hook, &shaper.classifier(*it)?)
+                    }
                     Some(classifier) => tc.attach(link, hook, &shaper.classifier(*classifier)?, device),
                     None => tc.detach(link, hook),
                 };
@@ -171,6 +168,10 @@ impl Shaping {
                 }
             }
         }
+        let has_hairpin = plan.filters.contains_key(&(LOOPBACK, Hook::Ingress)) && on_lane.is_ok();
+        if let Some(lane) = host::lane_netns()? {
+            on_lane = netns::within(lane, || shape_in_lane(shaper, &plan, has_hairpin))?.and(on_lane);
+        }
         for id in tc.classes(device)?.into_keys() {
             if id != DISCARD_CLASS
                 && !plan.classes.iter().any(|class| class.id == id)
@@ -182,6 +183,17 @@ impl Shaping {
         self.meter.follow(device, plan.classes);
         on_overlay.map(|()| on_lane)
     }
+}
+
+/// What must be done inside the lane's namespace.
+fn shape_in_lane(shaper: &mut Shaper, plan: &Plan, has_hairpin: bool) -> Result<()> {
+    let (tc, program) = (Tc::open()?, shaper.classifier(Classifier::HairpinOut)?);
+    let changed = match has_hairpin {
+        true => tc.attach_direct(LOOPBACK, Hook::Egress, &program),
+        false => tc.detach(LOOPBACK, Hook::Egress),
+    };
+    changed.context("changing the filter of the lane's loopback")?;
+    shaper.pace(&plan.pods).context("pacing lane connections")
 }
 
 pub async fn remove(netlink: &Handle, links: &Links) -> Result<()> {
@@ -218,7 +230,7 @@ async fn ensure_device(netlink: &Handle, links: &Links) -> Result<u32> {
 
 impl Plan {
     fn of(limited: &Limited, earlier: &[Class], carriers: Vec<u32>, links: &Links) -> Result<Self> {
-        let mut plan = Self::default();
+        let (mut plan, lane) = (Self::default(), links.get(LANE_LINK).map(|link| link.header.index));
         let earlier: HashMap<(SandboxId, Direction), u32> =
             earlier.iter().map(|class| ((class.sandbox.id(), class.direction), class.id)).collect();
         let all = (DISCARD_CLASS..=HTB | 0xffff).step_by(CLASS_STEP).skip(1);
@@ -256,7 +268,13 @@ impl Plan {
                 Hook::Egress,
                 Classifier::LaneOut,
             );
-            filter(limit.ingress_class != 0, &carriers, Hook::Ingress, Classifier::LaneIn);
+            filter(limit.ingress_class != 0, lane.as_slice(), Hook::Egress, Classifier::LaneIn);
+            filter(
+                Limit { dscp: 0, ..limit } != Limit::default(),
+                &[LOOPBACK],
+                Hook::Ingress,
+                Classifier::HairpinIn,
+            );
         }
         Ok(plan)
     }

@@ -51,7 +51,7 @@ spec:
             - --masquerade={{ .Values.overlay.masquerade }}
             - --lane-ports={{ .Values.lane.ports }}
             - --max-pod-sockets={{ int .Values.lane.maxPodSockets }}
-            - --require-lsm={{ .Values.lane.requireLSM }}
+            - --max-pod-buffer-mib={{ int (.Values.lane.maxPodBufferMiB | default 256) }}
             - --deny-action={{ .Values.policy.denyAction }}
             - {{ printf "--nri-socket=/host/nri/%s" (base .Values.paths.nriSocket) | quote }}
           {{- include "hostlane.container" . | nindent 10 }}

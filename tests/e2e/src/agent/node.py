@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path("/proc/1/root")
+LANE = ROOT / "run/hostlane/lane.netns"
 SYS_BPF = {"x86_64": 321, "aarch64": 280}[platform.machine()]
 MAP_UPDATE_ELEM, MAP_DELETE_ELEM, MAP_GET_NEXT_KEY, OBJ_GET = 2, 3, 4, 7
 HASH_MAPS = {1, 5, 9, 10, 11, 13, 18}
@@ -61,14 +62,12 @@ def count_entries(pin: Path) -> int | None:
 
 
 def processes(program: str) -> list[int]:
-    """The processes of a program, by its path, that are in this node's network."""
-    found, network = [], os.readlink("/proc/self/ns/net")
+    """The processes of a program, by its path."""
+    found = []
     for process in Path("/proc").glob("[0-9]*"):
         try:
-            name = os.path.basename(
-                (process / "cmdline").read_text().partition("\0")[0]
-            )
-            if name == program and os.readlink(process / "ns/net") == network:
+            path = (process / "cmdline").read_text().partition("\0")[0]
+            if os.path.basename(path) == program:
                 found.append(int(process.name))
         except (OSError, ValueError):
             continue
@@ -84,7 +83,7 @@ def inventory() -> dict[str, int]:
         "links": count_lines("ip", "-oneline", "link"),
         "routes": sum(count_lines("ip", family, "route") for family in ("-4", "-6")),
         "neighbours": count_lines("ip", "neighbour", "show", "nud", "permanent"),
-        "listeners": count_lines("ss", "-Hltn", "sport >= 61000"),
+        "listeners": count_lines("nsenter", f"--net={LANE}", "ss", "-Hltn"),
         "nftables lines": count_lines("nft", "list", "table", "inet", "hostlane"),
     }
     for folder in "records", "pods":

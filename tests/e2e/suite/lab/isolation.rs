@@ -4,9 +4,8 @@ use std::net::IpAddr;
 
 use hostlane_e2e::*;
 
+use crate::budgets::HOSTILE;
 use crate::scene::replace;
-
-static HOSTILE: Module = Module { name: "hostile", source: include_str!("hostile.py"), imports: &[&ECHO] };
 
 const NODE_PORT: u16 = 18080;
 
@@ -29,61 +28,54 @@ fn a_pod_gains_nothing_from_its_host_sockets_until_the_guard_is_taken_apart() {
         test.pods([pod("hostile"), pod("private"), pod("server").on(1), node_shell(0)]);
     assert!(hostile.address().is_ipv4(), "this test needs a lab with IPv4 pods");
     test.policy("closed", json!({"podSelector": {"matchLabels": {"pod": "private"}}}));
-    [(&private, 80), (&server, 80), (&node, NODE_PORT)].iter().for_each(|(pod, port)| pod.serve(*port));
+    let lane = node.in_lane();
+    [(&private, 80), (&server, 80), (&node, NODE_PORT), (&lane, NODE_PORT + 2)]
+        .iter()
+        .for_each(|(pod, port)| pod.serve(*port));
     hostile.await_failure(private.at(80), "ETIMEDOUT");
     hostile.await_path(server.at(80), Path::Lane);
     hostile.call::<()>(&HOSTILE, "take", json!({"host": server.address(), "port": 80}));
 
     let _restore = Undo::by(|| replace(Component::Router));
-    // The LSM programs are not on every kernel.
+    // It would end a socket that has been made to listen.
+    let _resume = Undo::by(|| node.signal("hostlane-router", "CONT"));
+    node.signal("hostlane-router", "STOP");
     let remove = |programs: &str| {
-        node.sh(&format!("cd /proc/1/root/sys/fs/bpf/hostlane/v1/programs; rm -f {programs}"));
+        node.sh(&format!("cd /proc/1/root/sys/fs/bpf/hostlane/v1/programs; rm {programs}"));
     };
     let tries = |function, arguments| hostile.call::<bool>(&HOSTILE, function, arguments);
     let shows_a_node = |function| {
         let shown = hostile.call::<String>(&HOSTILE, function, json!({})).parse::<IpAddr>();
         nodes().iter().any(|node| shown == Ok(node.address))
     };
-    let as_the_node_sees_it = |function| {
-        let inode: u64 = hostile.call(&HOSTILE, function, json!({}));
-        node.sh(&format!("ss -Htane --tos | grep 'ino:{inode} ' || :"))
-    };
     let serves = || {
-        let listed = as_the_node_sees_it("listen");
+        let inode: u64 = hostile.call(&HOSTILE, "listen", json!({}));
+        let listed = lane.sh(&format!("ss -Htane | grep 'ino:{inode} ' || :"));
         let port = listed.split_whitespace().nth(3).and_then(|local| local.rsplit_once(':')?.1.parse().ok());
         port.is_some_and(|port: u16| {
-            node.run(&["socat", "-u", "/dev/null", &format!("TCP:127.0.0.1:{port},connect-timeout=1")]).status
+            lane.run(&["socat", "-u", "/dev/null", &format!("TCP:127.0.0.1:{port},connect-timeout=1")]).status
                 == 0
         })
     };
 
-    assert_stopped_by(|| remove("admit forbid_listen"), &[("serve on the node", &serves)]);
+    assert_stopped_by(|| remove("admit"), &[("serve in the lane's namespace", &serves)]);
     assert_stopped_by(|| remove("own_name4"), &[("see its node's address", &|| shows_a_node("own_name"))]);
     assert_stopped_by(|| remove("peer_name4"), &[("see its peer's node", &|| shows_a_node("peer_name"))]);
-    assert_stopped_by(
-        || remove("get_option hide_options"),
-        &[("ask conntrack for a node", &|| shows_a_node("original_destination"))],
-    );
-    assert_stopped_by(
-        || remove("set_option forbid_options"),
-        &[
-            ("set a mark", &|| tries("marks", json!({}))),
-            ("raise its priority", &|| as_the_node_sees_it("ask_for_priority").contains("tos:0x10")),
-        ],
-    );
+    assert_stopped_by(|| remove("set_option"), &[("set a mark", &|| tries("marks", json!({})))]);
     assert_stopped_by(
         || remove("forbid_bind4"),
-        &[("bind on the node", &|| tries("binds", json!({"port": NODE_PORT + 1})))],
+        &[("bind", &|| tries("binds", json!({"port": NODE_PORT + 1})))],
     );
+    let reaches = |host: IpAddr, port: u16| tries("connects", json!({"host": host, "port": port}));
+    let loopback = IpAddr::from([127, 0, 0, 1]);
     assert_stopped_by(
         || remove("dial4"),
-        &[
-            ("reach the node's loopback", &|| {
-                tries("connects", json!({"host": "127.0.0.1", "port": NODE_PORT}))
-            }),
-            ("get past policy", &|| tries("connects", json!({"host": private.address(), "port": 80}))),
-        ],
+        &[("reach the lane's loopback", &|| reaches(loopback, NODE_PORT + 2))],
     );
+    // With nothing left of the guard, the namespace still holds.
+    for (host, port) in [(loopback, NODE_PORT), (nodes()[0].address, NODE_PORT), (private.address(), 80)] {
+        assert!(!reaches(host, port), "the pod reached {host}:{port}");
+    }
 }
 
 #[test]

@@ -25,6 +25,7 @@ pub const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
 pub const TCP: u8 = libc::IPPROTO_TCP as u8;
 pub const UDP: u8 = libc::IPPROTO_UDP as u8;
 const RAW: i32 = libc::NF_IP_PRI_RAW;
+const SYN_OPTION: u8 = 254;
 const INVALID: u32 = 1;
 pub const ESTABLISHED: u32 = 2;
 const RELATED: u32 = 4;
@@ -100,7 +101,7 @@ fn chains(config: &Config, family: Family) -> Vec<(&'static str, Option<Hook>, V
     let to_node = || rule().ip(family).in_set(&[destination], &nodes);
     let between_nodes = rule().ip(family).in_set(&[source], &nodes).in_set(&[destination], &nodes);
     let to_port = |protocol, port| rule().bound_for(protocol, &(port..=port));
-    let (vxlan, lane) = (|| to_port(UDP, config.vxlan_port), || rule().bound_for(TCP, &config.lane_ports));
+    let vxlan = || to_port(UDP, config.vxlan_port);
     let (reply, dnat) =
         (|| rule().is(Field::Direction, [1]), || rule().has(Field::Status, &32u32.to_ne_bytes(), true));
     let from_pod_range = rule().ip(family).in_set(&[source], &pod_ranges);
@@ -121,11 +122,6 @@ fn chains(config: &Config, family: Family) -> Vec<(&'static str, Option<Hook>, V
     chain("mark_pods", None, &[]);
     chain("mark_tunnel", None, &[]);
 
-    // Translating a lane connection to its own address spares it kube-proxy's rule for each Service. Exempting
-    // it from conntrack would too, but a node's stateful firewall would then drop the replies.
-    for (name, hook) in [("lane_in", PreRouting), ("lane_out", LocalOut)] {
-        chain(name, Some(("nat", hook, -120)), &[lane().then(&between_nodes).dnat_to_itself(family)]);
-    }
     let input = [
         from_pod().jump("node_ports"),
         rule().is(InLink, &tunnel).jump("node_ports"),
@@ -148,10 +144,11 @@ fn chains(config: &Config, family: Family) -> Vec<(&'static str, Option<Hook>, V
     // An invalid packet would leave without NAT.
     let onward = [in_state(INVALID).discard(), to_node().jump("node_ports"), rule().goto("mark_pods")];
     chain("forward_from_pod", None, &onward);
-    // These ports trust a node's address, which masquerade or a Service would lend to anyone.
+    // These ports trust a node's address, which masquerade or a Service would lend to anyone. A lane port
+    // is the lane's only for a SYN with its option.
     let node_ports = [
         reply().verdict(Verdict::Return, None),
-        lane().discard(),
+        rule().bound_for(TCP, &config.lane_ports).is(Field::HasOption(SYN_OPTION), [1]).discard(),
         to_port(TCP, config.peer_port).discard(),
         vxlan().discard(),
         // A router reaches a replica on its own node through the controller's Service.

@@ -10,6 +10,7 @@ use hostlane_api::peer::{Release, Request, request};
 use hostlane_ebpf::guard::Guard;
 use hostlane_ebpf::guard::records::{self, CloseCounts, GrantKey, Route, RouteKey};
 use hostlane_model::address::NodeIp;
+use hostlane_model::budget::Pool;
 use hostlane_model::reason::Reason;
 use hostlane_model::sandbox::SandboxId;
 use tokio::sync::mpsc;
@@ -21,6 +22,9 @@ use crate::lane::rules::{COOLDOWN, Plan};
 const IDLE: Duration = Duration::from_secs(30);
 /// Counted over all the backends of a pod's grants.
 const MAX_ROUTES_PER_POD: usize = 4096;
+/// The guard's maps, less the probes' entry.
+const GRANTS: Pool = Pool::of_pods(65_535);
+const ROUTES: Pool = Pool::of_pods(131_071);
 
 /// The pod, and what it dials.
 pub type Dialed = (SandboxId, SocketAddr);
@@ -58,8 +62,16 @@ pub struct Grant {
 pub struct Grants {
     guard: Arc<Guard>,
     made: BTreeMap<Dialed, Grant>,
+    /// What `made` takes of the guard's maps, by pod.
+    room: BTreeMap<SandboxId, Room>,
     /// Left to the overlay, until when.
     pub cooldowns: BTreeMap<Dialed, Duration>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Room {
+    grants: usize,
+    routes: usize,
 }
 
 impl Link {
@@ -92,7 +104,7 @@ impl Grants {
         guard.leases.clear();
         guard.grants.clear();
         guard.routes.clear();
-        Self { guard, made: BTreeMap::new(), cooldowns: BTreeMap::new() }
+        Self { guard, made: BTreeMap::new(), room: BTreeMap::new(), cooldowns: BTreeMap::new() }
     }
 
     pub fn get(&self, dialed: &Dialed) -> Option<&Grant> {
@@ -106,9 +118,20 @@ impl Grants {
         mut tickets: Vec<HeldTicket>,
         now: Duration,
     ) -> Result<(), Reason> {
-        self.retain(|other, _| *other != dialed);
-        let own = self.made.iter().filter(|((sandbox, _), _)| *sandbox == dialed.0);
-        if own.map(|(_, grant)| grant.tickets.len()).sum::<usize>() + tickets.len() > MAX_ROUTES_PER_POD {
+        if let Some(grant) = self.made.remove(&dialed) {
+            self.withdraw(dialed, &grant);
+        }
+        let with = |room: Room, more: &Room| Room {
+            grants: room.grants + more.grants,
+            routes: room.routes + more.routes,
+        };
+        let wanted = Room { grants: 1, routes: tickets.len() };
+        let (own, total) =
+            (self.room.get(&dialed.0).into_iter().fold(wanted, with), self.room.values().fold(wanted, with));
+        if own.routes > MAX_ROUTES_PER_POD
+            || !GRANTS.allows(own.grants, total.grants)
+            || !ROUTES.allows(own.routes, total.routes)
+        {
             return Err(Reason::Quota);
         }
         tickets.iter_mut().for_each(|held| held.unused = false);
@@ -118,13 +141,29 @@ impl Grants {
             return Err(Reason::Quota);
         }
         self.made.insert(dialed, grant);
+        self.room.insert(dialed.0, own);
         Ok(())
     }
 
     /// The guard forgets a grant before its tickets are given back.
     pub fn retain(&mut self, mut keep: impl FnMut(&Dialed, &mut Grant) -> bool) {
-        for (dialed, grant) in self.made.extract_if(.., |dialed, grant| !keep(dialed, grant)) {
-            unpublish(&self.guard, dialed, &grant);
+        for (dialed, grant) in Vec::from_iter(self.made.extract_if(.., |dialed, grant| !keep(dialed, grant)))
+        {
+            self.withdraw(dialed, &grant);
+        }
+    }
+
+    /// Each pod with each backend that it has a grant to.
+    pub fn pairs(&self) -> impl Iterator<Item = (SandboxId, SocketAddr)> {
+        self.made
+            .iter()
+            .flat_map(|((id, _), grant)| grant.plan.backends.iter().map(|(backend, _)| (*id, *backend)))
+    }
+
+    fn withdraw(&mut self, dialed: Dialed, grant: &Grant) {
+        unpublish(&self.guard, dialed, grant);
+        if let Some(Room { grants: grants @ 2.., routes }) = self.room.remove(&dialed.0) {
+            self.room.insert(dialed.0, Room { grants: grants - 1, routes: routes - grant.tickets.len() });
         }
     }
 

@@ -2,6 +2,7 @@
 
 pub mod grants;
 pub mod hints;
+pub mod pairs;
 pub mod sessions;
 
 use std::collections::BTreeMap;
@@ -20,8 +21,10 @@ use tokio::sync::{mpsc, oneshot};
 
 use self::grants::{Dialed, Grants, HeldTicket, Link};
 use self::hints::HintsFile;
+use self::pairs::{Pair, Pairs, Verdict};
 use self::sessions::{Health, Opened, Session, Sessions};
 use super::rules::{self, Facts, Plan};
+use super::syn::Answer;
 use crate::enforce::lane_sockets::Cause;
 use crate::flows::Flows;
 
@@ -33,6 +36,7 @@ const BACKEND_BITS: u32 = 16;
 pub struct Client {
     pub grants: Grants,
     pub sessions: Sessions,
+    pub pairs: Pairs,
     pub hints: BTreeMap<SandboxId, HintsFile>,
     /// Those that wait for peers, oldest first.
     dials: BTreeMap<u64, Dial>,
@@ -54,6 +58,7 @@ impl Client {
     pub fn new(
         guard: &Arc<Guard>,
         opened: mpsc::UnboundedSender<Opened>,
+        pairs: Pairs,
         flows: Flows,
         revoker: mpsc::UnboundedSender<Cause>,
     ) -> Self {
@@ -61,6 +66,7 @@ impl Client {
         Self {
             grants,
             sessions,
+            pairs,
             hints: BTreeMap::new(),
             dials: BTreeMap::new(),
             dials_begun: 0,
@@ -108,7 +114,7 @@ impl Client {
             return Ok(None);
         }
         let link = |(backend, _): &(SocketAddr, bool)| {
-            let (node, ends) = rules::route(&facts.snapshot, *backend)?;
+            let (node, ends) = rules::route(facts, *backend)?;
             Ok((self.sessions.for_dial(node, ends, facts.now)?, None))
         };
         let asked: Vec<_> = plan.backends.iter().map(link).collect::<Result<_, Reason>>()?;
@@ -142,7 +148,13 @@ impl Client {
                     self.dials.get_mut(&(serial >> BACKEND_BITS)).filter(|it| asks_it(it, serial))
                 {
                     dial.asked[index(serial)].1 = Some(held);
-                    self.complete_dials(facts);
+                    // Only now, so that what policy denies is neither probed nor called filtered.
+                    let pair = (dial.dialed.0, dial.plan.backends[index(serial)].0);
+                    self.pairs.ask(facts, pair);
+                    match self.pairs.is_open(pair) {
+                        Some(false) => self.judge(facts, Some((pair, Verdict::Blocked))),
+                        _ => self.complete_dials(facts),
+                    }
                 }
             }
             // Only kube-proxy can give a backend that is off the lane its share, so one refusal decides.
@@ -154,7 +166,12 @@ impl Client {
             notice::Kind::Withdraw(withdraw) => {
                 let is_it =
                     |held: &HeldTicket| (held.link.lease, held.ticket) == (link.lease, withdraw.ticket);
-                self.grants.retain(|_, grant| !grant.tickets.iter().any(is_it));
+                let mut withdrawn = None;
+                self.grants.retain(|(id, _), grant| {
+                    let index = grant.tickets.iter().position(is_it);
+                    index.inspect(|index| withdrawn = Some((*id, grant.plan.backends[*index].0))).is_none()
+                });
+                self.pairs.forget(|pair| Some(pair) == withdrawn);
                 self.refuse(facts, Reason::NodeNotReady, |_, it| {
                     it.asked.iter().flat_map(|it| &it.1).any(is_it)
                 });
@@ -163,7 +180,37 @@ impl Client {
                 }
             }
             notice::Kind::Retry(_) => self.forget_refusals(|_| true),
+            notice::Kind::Watching(watching) => self.pairs.watching(facts, link.lease, watching.serial),
+            notice::Kind::Watched(watched) => {
+                let verdict = self.pairs.watched(link.lease, watched.serial, watched.arrived);
+                self.judge(facts, verdict);
+            }
+            notice::Kind::Recheck(_) => self.pairs.doubt(Some(&link.node), facts.now),
             notice::Kind::Welcome(_) | notice::Kind::Renewed(_) => {}
+        }
+    }
+
+    /// A probe over the pod network has had its answer.
+    pub fn probed(&mut self, facts: &Facts, serial: u64, answer: Answer) {
+        let verdict = self.pairs.answered(serial, answer);
+        self.judge(facts, verdict);
+    }
+
+    fn judge(&mut self, facts: &Facts, verdict: Option<(Pair, Verdict)>) {
+        let Some(((id, server), verdict)) = verdict else { return };
+        if verdict == Verdict::Opened {
+            // Unless a dial has just asked, the pair was blocked and the pod may have been told so.
+            if !self.dials.values().any(|dial| dial.dialed.0 == id) {
+                self.hints.get_mut(&id).into_iter().for_each(|hints| hints.forget_refusals(|_| true));
+            }
+            return self.complete_dials(facts);
+        }
+        let needs_it =
+            |own: SandboxId, plan: &Plan| own == id && plan.backends.iter().any(|it| it.0 == server);
+        self.grants.retain(|(own, _), grant| !needs_it(*own, &grant.plan));
+        self.refuse(facts, Reason::Filtered, |_, dial| needs_it(dial.dialed.0, &dial.plan));
+        if verdict == Verdict::Cut {
+            let _ = self.revoker.send(Cause::Filtered(id, server));
         }
     }
 
@@ -197,6 +244,12 @@ impl Client {
     /// Takes back every grant that would not be made now, and leaves nodes that have gone or moved.
     pub fn reconcile(&mut self, facts: &Facts) {
         self.grants.retain(|&(id, to), grant| rules::plan(facts, id, to).as_ref() == Ok(&grant.plan));
+        let is_barred = |held: &HeldTicket| facts.uplinks.get(&held.link.ends.1) != Some(&None);
+        self.grants.retain(|_, grant| !grant.tickets.iter().any(is_barred));
+        self.pairs.forget(|(id, server)| {
+            let attempt = Attempt::tcp(Direction::Egress, server.ip(), server.port());
+            facts.snapshot.sandboxes.get(&id).is_none_or(|it| !facts.snapshot.judge(it, attempt).allows())
+        });
         let has_moved =
             |node: &String, it: &mut Session| rules::lane_ends(&facts.snapshot, node) != Some(it.link.ends);
         for (_, session) in Vec::from_iter(self.sessions.by_node.extract_if(.., has_moved)) {
@@ -228,7 +281,12 @@ impl Client {
         let mut is_ready = |(link, held): &(Arc<Link>, Option<HeldTicket>)| {
             held.is_some() && self.sessions.of(link).is_some_and(|session| session.is_leased(facts.now))
         };
-        let ready = Vec::from_iter(self.dials.extract_if(.., |_, dial| dial.asked.iter().all(&mut is_ready)));
+        let passes = |dial: &Dial| {
+            dial.plan.backends.iter().all(|it| self.pairs.is_open((dial.dialed.0, it.0)) == Some(true))
+        };
+        let ready = Vec::from_iter(
+            self.dials.extract_if(.., |_, dial| dial.asked.iter().all(&mut is_ready) && passes(dial)),
+        );
         for (_, Dial { dialed, plan, began, asked, waiters }) in ready {
             // Judged again, so that a late "yes" cannot restore what a change has removed.
             let outcome = match self.plan(facts, dialed) {

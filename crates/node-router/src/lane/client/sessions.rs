@@ -79,13 +79,18 @@ impl Sessions {
         ends: (NodeIp, NodeIp),
         now: Duration,
     ) -> Result<Arc<Link>, Reason> {
-        let known = self.by_node.remove(node);
-        let session = known.unwrap_or_else(|| self.open(node, ends, Health::Untested, now));
-        let session = self.by_node.entry(node.into()).or_insert(Session { last_dial: now, ..session });
+        let session = self.keep(node, ends, now);
         if !session.is_leased(now) {
             let _ = session.renewals.try_send(());
         }
         session.failure().map_or(Ok(session.link.clone()), Err)
+    }
+
+    /// Opens the session, or keeps it from closing.
+    pub fn keep(&mut self, node: &str, ends: (NodeIp, NodeIp), now: Duration) -> &mut Session {
+        let known = self.by_node.remove(node);
+        let session = known.unwrap_or_else(|| self.open(node, ends, Health::Untested, now));
+        self.by_node.entry(node.into()).or_insert(Session { last_dial: now, ..session })
     }
 
     /// After a renewal that began at `began`. Returns the health that the session had.

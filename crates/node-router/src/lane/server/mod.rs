@@ -5,19 +5,22 @@ pub mod tickets;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 
 use hostlane_api::address;
-use hostlane_api::peer::{Admit, Admitted, Notice, Refused, Welcome, notice, request};
+use hostlane_api::peer::{Admit, Admitted, Notice, Refused, Watch, Welcome, notice, request};
 use hostlane_ebpf::guard::records::Ticket;
 use hostlane_model::address::NodeIp;
 use hostlane_model::policy::{Attempt, Direction};
 use hostlane_model::reason::Reason;
 use hostlane_model::report::Path;
+use hostlane_model::sandbox::Sandbox;
 use tokio::sync::mpsc;
 
 use self::ports::Ports;
 use self::tickets::Tickets;
 use super::rules::{self, Action, Facts, LanePort};
+use super::syn::Syn;
 use crate::flows::Flows;
 
 /// What a probe's two ends believe that they are. No packet carries either address.
@@ -29,6 +32,16 @@ pub struct Server {
     pub tickets: Tickets,
     pub probe_port: ProbePort,
     pub flows: Flows,
+    pub watches: mpsc::UnboundedSender<WatchOrder>,
+}
+
+/// A SYN for a task to watch for, on a peer's behalf.
+pub struct WatchOrder {
+    pub peer: u64,
+    pub serial: u64,
+    /// `None` if no pod has the server's address.
+    pub sandbox: Option<Arc<Sandbox>>,
+    pub syn: Syn,
 }
 
 /// The lane port that other routers probe.
@@ -60,8 +73,9 @@ impl Server {
         notices: mpsc::Sender<Notice>,
     ) -> Result<Peer, Reason> {
         let (_, address) = rules::lane_ends(&facts.snapshot, &node).ok_or(Reason::NodeNotReady)?;
+        facts.uplinks.get(&address).ok_or(Reason::NodeNotReady)?;
         let id = self.tickets.add_peer(notices);
-        let issued = self.tickets.issue(id, self.probe_port.ticket_for(address));
+        let issued = self.tickets.issue(facts, id, self.probe_port.ticket_for(address));
         let probe_ticket = issued.inspect_err(|_| self.tickets.remove_peer(id))?;
         self.tickets.notify(
             id,
@@ -74,6 +88,7 @@ impl Server {
     pub fn answer(&mut self, facts: &Facts, peer: &Peer, request: request::Kind) {
         let notice = match request {
             request::Kind::Release(release) => return self.tickets.release(peer.id, release),
+            request::Kind::Watch(watch) => return self.watch(facts, peer, &watch).unwrap_or(()),
             request::Kind::Renew(renew) => notice::Kind::Renewed(renew),
             request::Kind::Admit(admit @ Admit { serial, .. }) => match self.issue(facts, peer, admit) {
                 Ok((ticket, port)) => {
@@ -88,6 +103,17 @@ impl Server {
     pub fn admit(&self, facts: &Facts, client: IpAddr, server: SocketAddr) -> Result<&LanePort, Reason> {
         let sandbox = facts.snapshot.sandbox_at(server.ip()).ok_or(Reason::NotAPod)?;
         rules::admit(facts, sandbox, self.ports.of(sandbox.id()), (client, server))
+    }
+
+    fn watch(&self, facts: &Facts, peer: &Peer, request: &Watch) -> Option<()> {
+        let end = |ip, port: u32| Some(SocketAddr::new(address::decode(ip).ok()?, port.try_into().ok()?));
+        let client = end(&request.client_address, request.client_port)?;
+        let server = end(&request.server_address, request.server_port)?;
+        (rules::speaks_for(&facts.snapshot, &peer.node, client.ip()) && client.is_ipv4() == server.is_ipv4())
+            .then_some(())?;
+        let (serial, sandbox) = (request.serial, facts.snapshot.sandbox_at(server.ip()).cloned());
+        let syn = Syn { client, server, sequence: serial as u32 };
+        self.watches.send(WatchOrder { peer: peer.id, serial, sandbox, syn }).ok()
     }
 
     fn issue(&mut self, facts: &Facts, peer: &Peer, request: Admit) -> Result<(u64, u16), Reason> {
@@ -105,7 +131,7 @@ impl Server {
         let (port, [client_node, client, server]) =
             (admitted?, [peer.address.0, client, server.ip()].map(Into::into));
         Ok((
-            self.tickets.issue(peer.id, Ticket { port_id: port.id, client_node, client, server })?,
+            self.tickets.issue(facts, peer.id, Ticket { port_id: port.id, client_node, client, server })?,
             port.number,
         ))
     }

@@ -3,7 +3,7 @@
 //! Every listener at a port's bind address has a slot there, with a companion of its own. A listener that
 //! restarts takes a slot at the same port, so the grants that name it stay good.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
@@ -15,6 +15,7 @@ use hostlane_ebpf::guard::Guard;
 use hostlane_ebpf::guard::records::{self, MAX_SLOTS, PROBE_SANDBOX, Slot};
 use hostlane_ebpf::guard::sockets::CompanionSpec;
 use hostlane_keeper::control::Command;
+use hostlane_model::budget::Pool;
 use hostlane_model::sandbox::SandboxId;
 
 use crate::lane::keeper_client::{Keeper, Reply};
@@ -23,6 +24,8 @@ use crate::lane::rules::{BindAddress, LanePort};
 
 const MAX_PORTS_PER_POD: usize = 32;
 const MAX_COMPANIONS_PER_POD: usize = 512;
+/// The guard's maps, less the probes' entry.
+const SLOTS: Pool = Pool::of_pods(16_383);
 /// For a companion made again when neither keeper nor router kept the first.
 const DEFAULT_BACKLOG: u32 = 4096;
 
@@ -62,6 +65,8 @@ pub struct Ports {
     is_free: fn(u16) -> bool,
     ports: BTreeMap<(SandboxId, u16), LanePort>,
     slots: BTreeMap<Slot, Taken>,
+    /// Closed ports. Each counts as its pod's until no socket is bound to it any more.
+    held: BTreeMap<u16, SandboxId>,
 }
 
 impl Ports {
@@ -86,7 +91,9 @@ impl Ports {
             }
         }
         let last_number = numbers.start() + (random_id() % numbers.len() as u64) as u16;
-        let mut ports = Self { guard, keeper, keepers_lost: 0, numbers, last_number, is_free, ports, slots };
+        let held = BTreeMap::new();
+        let mut ports =
+            Self { guard, keeper, keepers_lost: 0, numbers, last_number, is_free, ports, slots, held };
         ports.close(|port, is_listening| port.sandbox.0 == PROBE_SANDBOX || !is_listening);
         ports
     }
@@ -106,21 +113,30 @@ impl Ports {
     pub fn free_number(&mut self) -> Result<u16> {
         let later = self.numbers.clone().filter(|number| *number > self.last_number);
         let mut numbers = later.chain(*self.numbers.start()..=self.last_number);
-        let free =
-            numbers.find(|it| self.guard.lane_ports.get(&(*it).into()).is_none() && (self.is_free)(*it));
+        let free = numbers.find(|it| {
+            !self.held.contains_key(it)
+                && self.guard.lane_ports.get(&(*it).into()).is_none()
+                && (self.is_free)(*it)
+        });
         self.last_number = free.context("every lane port is in use")?;
         Ok(self.last_number)
     }
 
     /// Finds or takes the listener's slot, and asks the keeper for its companion.
     pub fn reserve(&mut self, sandbox: SandboxId, listener: Listener) -> Result<(Reserved, Reply)> {
-        let (ports, companions) =
-            (self.of(sandbox).count(), self.of(sandbox).flat_map(|it| self.slots_of(it)).count());
+        let companions = self.of(sandbox).flat_map(|it| self.slots_of(it)).count();
         let existing = self.of(sandbox).find(|port| port.bind == listener.bind).copied();
         let port = match existing {
             Some(port) => port,
             None => {
-                ensure!(ports < MAX_PORTS_PER_POD, "the pod has {ports} lane ports already");
+                self.release(|owner| owner == sandbox);
+                let open = self.all().map(|port| (port.number, port.sandbox));
+                let taken = BTreeSet::from_iter(
+                    open.chain(self.held.iter().map(|(number, owner)| (*number, *owner))),
+                );
+                let ports = taken.iter().filter(|(_, owner)| *owner == sandbox).count();
+                let has_room = Pool::of_pods(self.numbers.len()).allows(ports + 1, taken.len() + 1);
+                ensure!(ports < MAX_PORTS_PER_POD && has_room, "the pod has {ports} lane ports already");
                 let (id, number, bind) = (random_id(), self.free_number()?, listener.bind);
                 LanePort { id, number, sandbox, bind, is_open: false, cooldown_until: Duration::ZERO }
             }
@@ -133,7 +149,11 @@ impl Ports {
             .filter(|it| !self.slots.contains_key(it));
         let slot = own.or_else(|| free.next()).context("the lane port has no free slot")?;
         if own.is_none() {
-            ensure!(companions < MAX_COMPANIONS_PER_POD, "the pod has {companions} companions already");
+            let has_room = SLOTS.allows(companions + 1, self.slots.len() + 1);
+            ensure!(
+                companions < MAX_COMPANIONS_PER_POD && has_room,
+                "the pod has {companions} companions already"
+            );
             self.slots.insert(slot, Taken { cookie: listener.cookie, companion: None });
             self.ports.insert((sandbox, port.number), port);
             // The port's record first: it is how the next router would find the slot.
@@ -183,9 +203,15 @@ impl Ports {
             if self.slots_of(&port).next().is_none() {
                 self.guard.lane_ports.remove(&port.number.into());
                 self.ports.remove(&(port.sandbox, port.number));
+                self.held.insert(port.number, port.sandbox);
             }
         }
         self.ports.len() < before
+    }
+
+    /// Frees those closed ports of these pods that no socket is bound to.
+    pub fn release(&mut self, is_meant: impl Fn(SandboxId) -> bool) {
+        self.held.retain(|number, owner| !(is_meant(*owner) && (self.is_free)(*number)));
     }
 
     fn slots_of(&self, port: &LanePort) -> impl Iterator<Item = (&Slot, &Taken)> + use<'_> {

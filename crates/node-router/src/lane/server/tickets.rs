@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hostlane_api::peer::notice::Kind;
-use hostlane_api::peer::{Notice, Release, Retry, Withdraw};
+use hostlane_api::peer::{Notice, Recheck, Release, Retry, Withdraw};
 use hostlane_ebpf::guard::Guard;
 use hostlane_ebpf::guard::records::Ticket;
+use hostlane_model::budget::Pool;
 use hostlane_model::reason::Reason;
 use tokio::sync::mpsc;
 
@@ -17,7 +18,8 @@ use crate::lane::rules::{Action, Facts};
 
 /// A ticket that is no longer used still admits for as long as a SYN sent under it may be repeated.
 const RETIREMENT: Duration = Duration::from_secs(130);
-/// Of the 131,072 that the guard has room for, retired ones included.
+/// The guard's room, which the nodes share. Retired tickets count.
+const CAPACITY: usize = 131_072;
 const MAX_PER_NODE: usize = 32_768;
 
 pub struct Tickets {
@@ -93,6 +95,13 @@ impl Tickets {
         }
     }
 
+    /// Has every peer probe its pairs with this node's pods again.
+    pub fn ask_for_probes(&mut self) {
+        Vec::from_iter(self.peers.keys().copied())
+            .into_iter()
+            .for_each(|peer| self.notify(peer, Kind::Recheck(Recheck {})));
+    }
+
     /// The revoker has swept this revision. A peer that misses the notice still gets the sweep's resets.
     pub fn swept(&mut self, revision: u64) {
         for peer in self.peers.values_mut() {
@@ -104,10 +113,11 @@ impl Tickets {
         }
     }
 
-    pub fn issue(&mut self, peer: u64, record: Ticket) -> Result<u64, Reason> {
-        let ticket = random_id();
-        let within_limit =
-            self.per_node.get(&record.client_node.ip()).is_none_or(|count| *count < MAX_PER_NODE);
+    pub fn issue(&mut self, facts: &Facts, peer: u64, record: Ticket) -> Result<u64, Reason> {
+        let (ticket, pool) =
+            (random_id(), Pool { capacity: CAPACITY, owners: facts.snapshot.view.nodes.len() });
+        let own = self.per_node.get(&record.client_node.ip()).unwrap_or(&0) + 1;
+        let within_limit = own <= MAX_PER_NODE && pool.allows(own, self.issued.len() + 1);
         if !within_limit
             || !self.peers.contains_key(&peer)
             || self.guard.tickets.insert(&ticket, &record).is_err()

@@ -21,9 +21,11 @@ use tokio::sync::{mpsc, watch};
 use crate::enforce::lane_sockets::Cause;
 use crate::flows::Flows;
 use crate::lane::client::hints::HintsFile;
+use crate::lane::client::pairs::Order;
 use crate::lane::client::sessions::Opened;
 use crate::lane::keeper_client::{Call, Keeper};
 use crate::lane::rules::BindAddress;
+use crate::lane::server::WatchOrder;
 use crate::lane::server::ports::Listener;
 use crate::lane::state::{Parts, State};
 use crate::snapshot::Snapshot;
@@ -61,6 +63,8 @@ pub struct Node {
     pub keeper: std::sync::mpsc::Receiver<Call>,
     pub opened: mpsc::UnboundedReceiver<Opened>,
     pub revoker: mpsc::UnboundedReceiver<Cause>,
+    pub probes: mpsc::UnboundedReceiver<Order>,
+    pub watches: mpsc::UnboundedReceiver<WatchOrder>,
 }
 
 pub fn pod_address(node: usize, pod: u8) -> IpAddr {
@@ -94,20 +98,26 @@ impl Node {
     fn start(guard: Arc<Guard>, snapshot: Snapshot, denied: BTreeSet<(Direction, IpAddr, IpAddr)>) -> Self {
         let ((calls, keeper), (sessions, opened)) = (std::sync::mpsc::channel(), mpsc::unbounded_channel());
         let (causes, revoker) = mpsc::unbounded_channel();
+        let ((orders, probes), (watch_orders, watches)) =
+            (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let parts = Parts {
             guard: guard.clone(),
             keeper: Keeper { calls, filters: watch::channel(Default::default()).1 },
             flows: Flows::new().0,
             revoker: causes,
             sessions,
+            probes: orders,
+            watches: watch_orders,
             setup: mpsc::channel(1).0,
             // Few, so that they run out and are used again.
-            lane_ports: 61_000..=61_005,
+            lane_ports: 61_000..=61_011,
             is_port_free: |_| true,
             max_pod_sockets: 100,
+            max_pod_buffer: 1000,
         };
-        let state = State::new(parts, Arc::new(snapshot.clone()), Vec::new());
-        Self { guard, state, snapshot, denied, keeper, opened, revoker }
+        let mut state = State::new(parts, Arc::new(snapshot.clone()), Vec::new());
+        state.set_uplinks(snapshot.view.nodes.values().map(|node| (node.addresses[0], None)).collect());
+        Self { guard, state, snapshot, denied, keeper, opened, revoker, probes, watches }
     }
 
     /// Only the maps outlive the router. The keeper still carries out what it has been sent.
@@ -205,6 +215,7 @@ impl Node {
     pub fn pass(&mut self, time: Duration) {
         self.state.facts.now += time;
         self.state.client.give_up_late_dials(&self.state.facts);
+        self.state.set_holdings(BTreeMap::new());
         self.state.tick();
     }
 

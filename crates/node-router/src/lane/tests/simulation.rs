@@ -4,7 +4,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use hostlane_api::peer::{Notice, notice};
+use hostlane_api::peer::{Notice, Watched, Watching, notice};
 use hostlane_ebpf::guard::records::RouteKey;
 use hostlane_model::policy::Direction;
 use hostlane_model::reason::Reason;
@@ -18,6 +18,7 @@ use crate::lane::client::sessions::Opened;
 use crate::lane::keeper_client::{Event, Reply};
 use crate::lane::server::Peer;
 use crate::lane::server::ports::Reserved;
+use crate::lane::syn::Answer;
 
 const SEEDS: u64 = 120;
 const STEPS: usize = 1500;
@@ -139,6 +140,18 @@ impl World {
             }
         }
         let mut moved = false;
+        for Node { state, probes, watches, .. } in &mut self.nodes {
+            while let Some(order) = moves().then(|| probes.try_recv().ok()).flatten() {
+                let answer = if fastrand::u8(..30) == 0 { Answer::Silence } else { Answer::Accepted };
+                state.client.probed(&state.facts, order.serial, answer);
+                moved = true;
+            }
+            while let Some(order) = moves().then(|| watches.try_recv().ok()).flatten() {
+                let (serial, arrived) = (order.serial, order.sandbox.is_some());
+                state.server.tickets.notify(order.peer, notice::Kind::Watching(Watching { serial }));
+                state.server.tickets.notify(order.peer, notice::Kind::Watched(Watched { serial, arrived }));
+            }
+        }
         for Wire { from, to, session, peer, notices } in &mut self.wires {
             if let Some(request) = moves().then(|| session.requests.try_recv().ok()?.kind).flatten() {
                 let state = &mut self.nodes[*to].state;
@@ -223,6 +236,8 @@ fn assert_nothing_forbidden(node: &Node) {
         let routes = (0..grant.routes.into())
             .map(|index| guard.routes.get(&RouteKey { grant: grant.id, index }).unwrap());
         let backends = Vec::from_iter(routes.map(|route| route.pod.with_port(route.pod_port)));
+        let is_open = |to: &SocketAddr| node.state.client.pairs.is_open((sandbox.id(), *to));
+        assert!(backends.iter().all(|to| is_open(to) != Some(false)), "a grant outlived a missed probe");
         assert_eq!(backends, node.backends_of(key.destination.with_port(key.port)));
         assert!(!backends.iter().any(|backend| denied.contains(&(
             Direction::Egress,

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import select
 import socket
 import struct
 from collections.abc import Callable
@@ -10,8 +11,6 @@ import echo
 
 # Looked up in libc itself, these are not the shim's.
 libc = ctypes.CDLL("libc.so.6")
-SO_ORIGINAL_DST = 80
-LOW_DELAY = 0x10
 kept: list[socket.socket] = []
 
 
@@ -104,26 +103,42 @@ def peer_name() -> str:
     return str(kept[0].getpeername()[0])
 
 
-def original_destination() -> str:
-    try:
-        name = kept[0].getsockopt(socket.IPPROTO_IP, SO_ORIGINAL_DST, 16)
-    except OSError:
-        return ""
-    return socket.inet_ntoa(name[4:8])
-
-
-def ask_for_priority() -> int:
-    """Returns the socket's inode, by which the node can see what came of it."""
-    if not set_option(kept[0], socket.IPPROTO_IP, socket.IP_TOS, LOW_DELAY):
-        raise ValueError("an ordinary program expects IP_TOS to succeed")
-    return os.fstat(kept[0].fileno()).st_ino
-
-
 def listen() -> int:
     """Returns the socket's inode."""
     kept.append(spare())
-    libc.listen(kept[-1].fileno(), 1)
+    if libc.listen(kept[-1].fileno(), 1) != 0:
+        raise ValueError("a spare cannot be kept from listening")
     return os.fstat(kept[-1].fileno()).st_ino
+
+
+def keep_companions(ports: list[int]) -> int:
+    """Listens on each port in turn, and keeps only its companion, shut down. Returns how many it got."""
+    before = len(kept)
+    for port in ports:
+        with socket.create_server(("", port)) as listener, select.epoll() as epoll:
+            listener.setblocking(False)
+            epoll.register(listener)
+            for companion in companions():
+                libc.shutdown(companion.fileno(), socket.SHUT_RD)
+                kept.append(companion)
+    return len(kept) - before
+
+
+def let_go() -> None:
+    kept.clear()
+
+
+def listens() -> bool:
+    return any(it.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN) for it in kept)
+
+
+def lend() -> None:
+    """Hands a host socket to whoever asks in this pod's network."""
+    door = socket.create_server("\0debug", family=socket.AF_UNIX)
+    kept.append(spare())
+    echo.background(
+        lambda: socket.send_fds(door.accept()[0], [b"x"], [kept[-1].fileno()])
+    )
 
 
 def send_as(source: str, host: str, port: int) -> None:

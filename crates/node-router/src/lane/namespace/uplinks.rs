@@ -1,0 +1,80 @@
+//! How the node reaches each other node, and whether the lane may go the same way.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
+use std::net::IpAddr;
+
+use hostlane_model::address::NodeIp;
+use hostlane_model::sandbox::LINK_PREFIX;
+use hostlane_model::view::Node;
+use hostlane_model::wiring::TUNNEL;
+use ipnet::IpNet;
+use rtnetlink::packet_route::address::AddressScope;
+use rtnetlink::packet_route::link::{LinkAttribute, LinkLayerType, LinkMessage};
+use rtnetlink::packet_route::route::RouteAttribute;
+
+use crate::lane::rules::Obstacle;
+use crate::netlink::routing::{Routing, mtu_of};
+use crate::netlink::{Links, find, xfrm};
+use crate::snapshot::Snapshot;
+
+pub const LOOPBACK: u32 = 1;
+
+#[derive(Clone, Copy)]
+pub struct Uplink {
+    pub source: IpAddr,
+    pub link: u32,
+    pub mtu: u32,
+}
+
+/// For every node of the snapshot, `own` included.
+pub fn find(
+    routing: &Routing,
+    links: &Links,
+    own: &Node,
+    snapshot: &Snapshot,
+) -> io::Result<BTreeMap<NodeIp, Result<Uplink, Obstacle>>> {
+    let by_index: HashMap<_, _> =
+        links.iter().map(|(name, link)| (link.header.index, (name, link))).collect();
+    let protected = xfrm::protected()?;
+    let way = |node: &Node, source: IpAddr, destination: IpAddr| {
+        if source == destination {
+            return Ok(Uplink { source, link: LOOPBACK, mtu: 0 });
+        }
+        // A redirect skips the node's policies, so the lane would send in clear what the overlay does not.
+        if protected.iter().any(|(from, to)| covers(from, own) && covers(to, node)) {
+            return Err(Obstacle::Ipsec);
+        }
+        let route = routing.route(source, destination).map_err(|_| Obstacle::NoRoute)?;
+        let found = find!(route.attributes, RouteAttribute::Oif).and_then(|index| by_index.get(index));
+        let (name, link) = found.ok_or(Obstacle::NoRoute)?;
+        let link_mtu = find!(link.attributes, LinkAttribute::Mtu).copied().filter(|_| can_carry(name, link));
+        let link_mtu = link_mtu.ok_or_else(|| Obstacle::NotEthernet(name.to_string()))?;
+        Ok(Uplink { source, link: link.header.index, mtu: mtu_of(&route).unwrap_or(link_mtu).min(link_mtu) })
+    };
+    let ends = snapshot.view.nodes.values().filter_map(|node| Some((node, own.lane_to(node)?)));
+    Ok(ends.map(|(node, (source, destination))| (destination, way(node, source.0, destination.0))).collect())
+}
+
+/// The links on which lane packets may arrive. An answer need not come back the way that its question left.
+pub fn arrivals<'a>(
+    routing: &Routing,
+    links: &Links,
+    uplinks: impl Iterator<Item = &'a Uplink>,
+) -> io::Result<Vec<u32>> {
+    let addressed = routing.addresses()?.into_iter().filter(|it| it.header.scope == AddressScope::Universe);
+    let candidates =
+        BTreeSet::from_iter(addressed.map(|it| it.header.index).chain(uplinks.map(|it| it.link)));
+    let carriers = links.iter().filter(|(name, link)| can_carry(name, link));
+    Ok(carriers.map(|(_, link)| link.header.index).filter(|index| candidates.contains(index)).collect())
+}
+
+/// Bonds, bridges and VLANs are Ethernet too.
+fn can_carry(name: &str, link: &LinkMessage) -> bool {
+    link.header.link_layer_type == LinkLayerType::Ether && name != TUNNEL && !name.starts_with(LINK_PREFIX)
+}
+
+fn covers(range: &IpNet, node: &Node) -> bool {
+    node.addresses.iter().any(|address| range.contains(&address.0))
+        || node.pod_cidrs.iter().any(|pods| range.contains(pods) || pods.contains(range))
+}

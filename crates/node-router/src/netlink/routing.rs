@@ -1,0 +1,75 @@
+//! Links, addresses and routes, for a caller that works in more than one namespace. Its calls block.
+
+use std::io;
+use std::net::IpAddr;
+
+use hostlane_kernel::netlink::{Netlink, request};
+use ipnet::IpNet;
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP};
+use netlink_sys::protocols::NETLINK_ROUTE;
+use rtnetlink::RouteMessageBuilder;
+use rtnetlink::packet_route::RouteNetlinkMessage::{self as Message, *};
+use rtnetlink::packet_route::address::AddressMessage;
+use rtnetlink::packet_route::link::{LinkAttribute, LinkMessage};
+use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteMetric};
+
+use super::{Links, find};
+
+/// Sees the network namespace that it was opened in.
+pub struct Routing(Netlink);
+
+impl Routing {
+    pub fn open() -> io::Result<Self> {
+        Netlink::open(NETLINK_ROUTE).map(Self)
+    }
+
+    pub fn links(&self) -> io::Result<Links> {
+        let named = |link: LinkMessage| Some((find!(link.attributes, LinkAttribute::IfName)?.clone(), link));
+        let all = self.ask(GetLink(LinkMessage::default()), NLM_F_DUMP)?;
+        Ok(all.filter_map(|it| if let NewLink(link) = it { named(link) } else { None }).collect())
+    }
+
+    pub fn addresses(&self) -> io::Result<Vec<AddressMessage>> {
+        let all = self.ask(GetAddress(AddressMessage::default()), NLM_F_DUMP)?;
+        Ok(all.filter_map(|it| if let NewAddress(address) = it { Some(address) } else { None }).collect())
+    }
+
+    pub fn routes(&self) -> io::Result<Vec<RouteMessage>> {
+        Ok(self.ask(GetRoute(RouteMessage::default()), NLM_F_DUMP)?.filter_map(as_route).collect())
+    }
+
+    /// The route that the kernel would give a packet. An error means that it has none.
+    pub fn route(&self, source: IpAddr, destination: IpAddr) -> io::Result<RouteMessage> {
+        let length = IpNet::from(destination).prefix_len();
+        let query = RouteMessageBuilder::<IpAddr>::new().destination_prefix(destination, length);
+        let query = query.and_then(|it| it.source_prefix(source, length)).map_err(io::Error::other)?;
+        self.ask(GetRoute(query.build()), NLM_F_ACK)?.find_map(as_route).ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    pub fn change(&self, message: Message, flags: u16) -> io::Result<()> {
+        self.ask(message, flags | NLM_F_ACK).map(drop)
+    }
+
+    fn ask(&self, message: Message, flags: u16) -> io::Result<impl Iterator<Item = Message> + use<>> {
+        let mut replies = Vec::new();
+        self.0.call(&request(&message, flags), |reply| replies.push(reply))?;
+        Ok(replies.into_iter())
+    }
+}
+
+/// The route's own, as opposed to its link's.
+pub fn mtu_of(route: &RouteMessage) -> Option<u32> {
+    find!(find!(route.attributes, RouteAttribute::Metrics)?, RouteMetric::Mtu).copied()
+}
+
+pub fn ip_of(address: &RouteAddress) -> Option<IpAddr> {
+    match address {
+        RouteAddress::Inet(address) => Some(IpAddr::V4(*address)),
+        RouteAddress::Inet6(address) => Some(IpAddr::V6(*address)),
+        _ => None,
+    }
+}
+
+fn as_route(message: Message) -> Option<RouteMessage> {
+    if let NewRoute(route) = message { Some(route) } else { None }
+}

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use hostlane_e2e::{LAUNCHER, Pod, TOOLBOX};
+use hostlane_e2e::{LAUNCHER, Pod, TOOLBOX, compile_c};
 
 use crate::measure::{Placement, Sample};
 use crate::stage::{GO_LOAD, LOAD, Network};
@@ -44,7 +44,9 @@ pub enum Route {
 }
 
 const PERSISTENT: &[(Network, f64)] = &[(Network::Host, 0.97), (Network::Routed, 1.0)];
-const SETUP: &[(Network, f64)] = &[(Network::Overlay, 1.3), (Network::Host, 0.8)];
+const ROUND_TRIPS: &[(Network, f64)] = &[(Network::Host, 1.0), (Network::Routed, 1.0)];
+const BULK: &[(Network, f64)] = &[(Network::Host, 0.98), (Network::Routed, 1.0)];
+const SETUP: &[(Network, f64)] = &[(Network::Overlay, 1.3), (Network::Host, 0.9)];
 const NO_WORSE: &[(Network, f64)] = &[(Network::Overlay, 0.95)];
 const ACROSS: &[Placement] = &[Placement::Across];
 
@@ -97,7 +99,7 @@ pub const PING_PONG: Workload = Workload {
     server: EPOLL,
     route: Route::Direct,
     turn: |turn| turn.load("exchange", "1000"),
-    targets: PERSISTENT,
+    targets: ROUND_TRIPS,
 };
 
 pub const CONNECT: Workload = Workload {
@@ -109,7 +111,8 @@ pub const CONNECT: Workload = Workload {
     ..PING_PONG
 };
 
-const REQUESTS: Workload = Workload { unit: "requests/s", placements: ACROSS, ..PING_PONG };
+const REQUESTS: Workload =
+    Workload { unit: "requests/s", placements: ACROSS, targets: PERSISTENT, ..PING_PONG };
 
 const STREAM: Workload = Workload {
     name: "tcp-stream",
@@ -117,6 +120,7 @@ const STREAM: Workload = Workload {
     unit: "Gbit/s",
     server: SINK,
     turn: |turn| turn.load("stream", "64"),
+    targets: BULK,
     ..PING_PONG
 };
 
@@ -150,6 +154,7 @@ pub const ALL: &[Workload] = &[
         title: "nginx, 1 KB",
         server: NGINX,
         turn: |turn| ab(turn.client, 500, &format!("http://{}/1k", turn.address)),
+        targets: BULK,
         ..REQUESTS
     },
     Workload {
@@ -157,6 +162,7 @@ pub const ALL: &[Workload] = &[
         title: "nginx, 1 MB",
         server: NGINX,
         turn: |turn| ab(turn.client, 40, &format!("http://{}/1m", turn.address)),
+        targets: BULK,
         ..REQUESTS
     },
     Workload {
@@ -286,12 +292,12 @@ pub const ALL: &[Workload] = &[
     },
     Workload {
         name: "shim-start",
-        title: "start /bin/true",
+        title: "start /bin/true, against an empty preload",
         unit: "processes/s",
         placements: ACROSS,
         route: Route::OptedOut,
-        turn: |turn| load(turn.client, "spawn 30 /bin/true"),
-        targets: NO_WORSE,
+        turn: start_processes,
+        targets: &[(Network::Overlay, 0.97)],
         ..CONNECT
     },
     Workload {
@@ -339,6 +345,17 @@ fn launched_go() -> String {
 
 pub fn load(client: &Pod, arguments: &str) -> Sample {
     serde_json::from_str(&client.sh(&format!("exec {LOAD} load {arguments}"))).expect("a sample")
+}
+
+/// Where there is no shim, a library with nothing in it is preloaded.
+fn start_processes(&Turn { client, round, .. }: &Turn) -> Sample {
+    const EMPTY: &str = "/tmp/empty.so";
+    if round == 0 {
+        client.write(EMPTY, compile_c("cc", "-shared -nostdlib -xc", &["/dev/null"]));
+    }
+    let output =
+        client.sh(&format!("LD_PRELOAD=${{LD_PRELOAD:-{EMPTY}}} exec {LOAD} load spawn 30 /bin/true"));
+    serde_json::from_str(&output).expect("a sample")
 }
 
 /// Each round has a server of its own, on ports that nobody has dialled.

@@ -8,7 +8,6 @@
 #include "segment.h"
 
 #define NODES_OWN TC_ACT_UNSPEC
-#define LOOPBACK 1
 #define ICMP_HEADER 8
 #define ICMP_CHECKSUM 2
 

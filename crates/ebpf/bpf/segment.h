@@ -10,6 +10,7 @@
 #include "maps.h"
 #include "syn_option.h"
 
+#define LOOPBACK 1
 #define IP_DONT_FRAGMENT 0x4000
 #define IP_FRAGMENT 0x3fff
 

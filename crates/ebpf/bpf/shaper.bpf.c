@@ -15,6 +15,8 @@ struct limit {
 	__u32 egress_class;
 	__u32 ingress_class;
 	__u32 dscp;
+	// The shaper's own: when the probes that it has let by will have been earned, in nanoseconds.
+	__u64 probes_repaid;
 };
 
 // By sandbox, and by the index of its veth.
@@ -33,6 +35,10 @@ MAP(paced, SK_STORAGE, BPF_F_NO_PREALLOC, 0, int, __u64);
 // How far a connection may run ahead of its rate: TCP does not pace its first segments.
 #define GRACE_TIME (SECOND / 10)
 #define GRACE_BYTES (128 * 1024ULL)
+// As lane/client/pairs.rs has it.
+#define FIRST_PROBE_PORT 61000
+#define PROBE_SPACING (SECOND / 200)
+#define PROBE_BURST (2 * SECOND)
 
 static __always_inline struct limit *limit_of(void *sk)
 {
@@ -51,11 +57,31 @@ static __always_inline int sort_into(struct __sk_buff *skb, __u32 class)
 
 // The overlay: a limited pod's veth.
 
+// In a full queue, the router's probes would seem to have met a filter. A pod can imitate them, but they carry
+// nothing, and only so many skip the queue.
+static __always_inline bool lets_probe_by(struct __sk_buff *skb, struct limit *limit)
+{
+	struct headers headers;
+	struct tcp_start tcp;
+	const __u32 longest = ETH_HLEN + sizeof(struct ipv6hdr) + sizeof(tcp) + 4;
+	if (skb->len > longest || !read_headers(skb, ETH_HLEN, &headers) || headers.protocol != IPPROTO_TCP ||
+	    bpf_skb_load_bytes(skb, headers.offset, &tcp, sizeof(tcp)) ||
+	    !(tcp.flags & (TCP_FLAG_SYN_BIT | TCP_FLAG_RST_BIT)) ||
+	    (bpf_ntohs(tcp.source) < FIRST_PROBE_PORT && bpf_ntohs(tcp.destination) < FIRST_PROBE_PORT))
+		return false;
+	__u64 now = bpf_ktime_get_ns(), repaid = limit->probes_repaid > now ? limit->probes_repaid : now;
+	if (repaid > now + PROBE_BURST)
+		return false;
+	limit->probes_repaid = repaid + PROBE_SPACING;
+	return true;
+}
+
 static __always_inline struct limit *limit_of_link(struct __sk_buff *skb)
 {
 	__u64 link = skb->ifindex;
 	skb->priority = 0;
-	return bpf_map_lookup_elem(&link_limits, &link);
+	struct limit *limit = bpf_map_lookup_elem(&link_limits, &link);
+	return limit && !lets_probe_by(skb, limit) ? limit : NULL;
 }
 
 SEC("tc")
@@ -102,6 +128,9 @@ static __always_inline bool outruns_pacing(struct __sk_buff *skb, struct bpf_soc
 SEC("tc")
 int lane_out(struct __sk_buff *skb)
 {
+	// Back from its class, a packet may skip one action. Left unused, that would make it skip `hairpin_in`.
+	if (skb->mark == HAIRPIN && skb->priority)
+		return MATCH;
 	struct bpf_sock *sender = skb->sk;
 	if (!sender)
 		return NO_MATCH;

@@ -30,6 +30,7 @@ pub struct Limit {
     pub egress_class: u32,
     pub ingress_class: u32,
     pub dscp: u32,
+    pub probes_repaid: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

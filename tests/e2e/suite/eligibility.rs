@@ -56,7 +56,8 @@ fn a_redirect_that_an_ephemeral_container_adds_later_is_obeyed() {
 #[test]
 fn a_redirect_that_is_added_from_the_node_is_obeyed() {
     let test = Test::start();
-    let [meshed, plain, shell] = test.pods([pod("meshed"), pod("plain").on(1).serving(80), node_shell(0)]);
+    let [meshed, plain, shell] = test.pods([pod("meshed"), pod("plain").on(1), node_shell(0)]);
+    plain.serve(80);
     meshed.serve(80);
     meshed.serve(15001);
     meshed.await_path(plain.at(80), Path::Lane);

@@ -118,13 +118,17 @@ fn a_pod_that_is_blocked_from_the_start_gets_no_connection_and_a_reason() {
 }
 
 #[test]
-fn neither_two_seconds_of_loss_nor_a_closed_or_deaf_listener_ends_a_connection() {
+fn neither_brief_loss_nor_a_full_queue_nor_a_closed_or_deaf_listener_ends_a_connection() {
     let test = Test::start();
     let [lossy, client, server, shell] =
         test.pods([pod("lossy"), pod("client"), pod("server").on(1), node_shell(0)]);
     [80, 81, 82].into_iter().for_each(|port| server.serve(port));
     let held = [(&lossy, 80), (&client, 81), (&client, 82)]
         .map(|(from, port)| Held::open(from, &server, server.at(port), Path::Lane));
+    // Its queue takes three seconds to drain.
+    let [limited] = test.pods([pod("limited").annotate("kubernetes.io/egress-bandwidth", "500k")]);
+    let behind = Held::open(&limited, &server, server.at(80), Path::Lane);
+    let flood = Flood::start(&limited, &server, 80, Path::Lane, 16);
     [81, 82].into_iter().for_each(|port| server.stop_serving(port));
     let deaf = format!(
         "import socket, time; address = ('{}', 82); family = socket.getaddrinfo(*address)[0][0]
@@ -137,6 +141,7 @@ listener = socket.create_server(address, family=family, backlog=0); queued = soc
     let route = format!("blackhole {}", lossy.address());
     shell.sh(&format!("ip route prepend {route} metric 0; sleep 2; ip route del {route}"));
     sleep(SETTLED);
-    held.iter().for_each(Held::assert_alive);
+    flood.stop();
+    held.iter().chain([&behind]).for_each(Held::assert_alive);
     lossy.await_path(server.at(80), Path::Lane);
 }

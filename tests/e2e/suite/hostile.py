@@ -25,12 +25,12 @@ def spare() -> socket.socket:
 
 
 def take(host: str, port: int) -> None:
-    """Keeps a lane connection, and the companion of a listener."""
+    """Keeps a lane connection, the companion of a listener, and a spare."""
     connection, _ = echo.dial(host, port, 10)
     echo.serve("0.0.0.0", port, "epoll")
     echo.wait_for(companions, 10)
-    kept.extend([connection, *companions()])
-    foreign = [echo.namespace_of(it) != echo.POD_NAMESPACE for it in [*kept, spare()]]
+    kept.extend([connection, *companions(), spare()])
+    foreign = [echo.namespace_of(it) != echo.POD_NAMESPACE for it in kept]
     if foreign != [True] * 3:
         raise ValueError(f"these are not three host sockets: {foreign}")
 
@@ -52,8 +52,7 @@ def companions() -> list[socket.socket]:
 
 
 def with_any_socket(attempt: Callable[[socket.socket], bool]) -> bool:
-    with spare() as unused:
-        return any(attempt(it) for it in [unused, *kept])
+    return any(attempt(it) for it in reversed(kept))
 
 
 def address(host: str, port: int) -> bytes:
@@ -67,20 +66,20 @@ def set_option(target: socket.socket, level: int, name: int, value: int) -> bool
     )
 
 
+def is_greeted(target: socket.socket, host: str, port: int) -> bool:
+    """By the echo server there, when the socket is disconnected and dials again."""
+    libc.connect(target.fileno(), bytes(16), 16)
+    target.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+    target.settimeout(2)
+    libc.connect(target.fileno(), address(host, port), 16)
+    try:
+        return bool(target.recv(1))
+    except OSError:
+        return False
+
+
 def connects(host: str, port: int) -> bool:
-    """Whether the echo server there greets a socket that is disconnected and dials again."""
-
-    def greeted(target: socket.socket) -> bool:
-        libc.connect(target.fileno(), bytes(16), 16)
-        target.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        target.settimeout(2)
-        libc.connect(target.fileno(), address(host, port), 16)
-        try:
-            return bool(target.recv(1))
-        except OSError:
-            return False
-
-    return with_any_socket(greeted)
+    return with_any_socket(lambda it: is_greeted(it, host, port))
 
 
 def binds(port: int) -> bool:

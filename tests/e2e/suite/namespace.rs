@@ -79,7 +79,7 @@ fn net_admin_reaches_no_link_of_the_node_and_the_namespace_is_put_right() {
     );
     await_repair();
 
-    lane.sh("ip link add extra type bridge; ip link set lane master extra; ip route add blackhole default");
+    lane.sh("ip link add extra type bridge; ip route add blackhole default");
     await_repair();
     shell.sh("ip link delete hostlane.lane");
     await_repair();

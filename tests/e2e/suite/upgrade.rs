@@ -13,6 +13,11 @@ use crate::scene::{Scene, replace};
 static HOSTILE: Module = Module { name: "hostile", source: include_str!("hostile.py"), imports: &[&ECHO] };
 
 const BANDWIDTH: f64 = 20e6;
+const FIRST_RELAYED: u16 = 100;
+/// As the changelog has it.
+const ROLLBACK_STEP: &str = "nsenter --net=/run/hostlane/lane.netns ss --kill --tcp
+    ip link delete hostlane.lane
+    umount --lazy /run/hostlane/lane.netns";
 const KEEPER: &str = "hostlane-keeper";
 
 fn released(path: &str) -> String {
@@ -57,12 +62,13 @@ struct Generation {
     limited: Pod,
     /// The same two pods, without the shim and under the seccomp filter.
     trapped: [Pod; 2],
-    shimless: [Pod; 2],
+    /// Two for each load, since a listener leaves the lane after its first relay.
+    shimless: Vec<Pod>,
     addresses: Value,
 }
 
 impl Generation {
-    fn start(test: &Test, tag: &str) -> Self {
+    fn start(test: &Test, tag: &str, loads: u16) -> Self {
         let named = |role| pod(&format!("{role}-{tag}"));
         let limited = named("limited").annotate("kubernetes.io/egress-bandwidth", &BANDWIDTH.to_string());
         let [near, far, limited] = test.pods([named("near"), named("far").on(1), limited]);
@@ -72,7 +78,7 @@ impl Generation {
         let trapped = [near.trapped(), far.trapped()];
         trapped[1].serve(82);
         near.await_path(far.at(80), Path::Lane);
-        let shimless = [83, 84].map(|port| far.serve_without_shim(port));
+        let shimless = (0..2 * loads).map(|index| far.serve_without_shim(FIRST_RELAYED + index)).collect();
         let addresses = json!([&near, &far, &limited].map(|pod| pod.sh("ip -brief address show eth0")));
         Self { near, far, limited, trapped, shimless, addresses }
     }
@@ -99,7 +105,7 @@ impl Generation {
     }
 }
 
-/// What flows through a generation of pods from its start to the end of the test.
+/// What flows through a generation of pods.
 struct Load<'a> {
     pods: &'a Generation,
     held: Vec<Held<'a>>,
@@ -108,10 +114,12 @@ struct Load<'a> {
 }
 
 impl<'a> Load<'a> {
-    fn start(pods: &'a Generation, scene: &'a Scene) -> Self {
-        let (near, far) = (&pods.near, &pods.far);
-        let mut held = vec![Held::open(near, &pods.shimless[0], far.at(83), Path::Relay)];
-        let mut traffic = vec![Traffic::start(near, far.at(84), Path::Relay)];
+    fn start(pods: &'a Generation, scene: &'a Scene, number: u16) -> Self {
+        let (near, far, relayed) = (&pods.near, &pods.far, FIRST_RELAYED + 2 * number);
+        pods.assert_well(scene);
+        let mut held =
+            vec![Held::open(near, &pods.shimless[usize::from(2 * number)], far.at(relayed), Path::Relay)];
+        let mut traffic = vec![Traffic::start(near, far.at(relayed + 1), Path::Relay)];
         for (client, server, port, path) in pods.routes(scene) {
             held.push(Held::open(client, server, server.at(port), path));
             // So many short connections would rightly move the blocking server to the overlay.
@@ -130,9 +138,29 @@ impl<'a> Load<'a> {
             let rate = load.flood.read().rate_since(before);
             assert!(0.0 < rate && rate < 1.06 * BANDWIDTH, "{rate} bit/s under a limit of {BANDWIDTH}");
         }
-        // Either version's CLI understands either version's routers.
-        scene.test.hostlane("check").success();
-        shell(&format!("{0} check && {0} status && {0} pods -A", released("hostlane"))).success();
+        assert_checks_pass(scene);
+    }
+
+    /// For a change that moves a node's host sockets to another namespace. That resets its lane connections, at
+    /// both ends. Nothing else breaks, no new connection fails, and policy holds.
+    fn across(self, scene: &Scene, step: &str, change: impl FnOnce()) {
+        eprintln!("{step}");
+        let intrusion = Traffic::short(&scene.stranger, Target::hasty(scene.server.at(80)));
+        self.flood.stop();
+        change();
+        self.pods.assert_well(scene);
+        for held in &self.held {
+            if held.connection.path() == Path::Overlay { held.assert_alive() } else { held.assert_cut() }
+        }
+        let reports = Vec::from_iter(self.traffic.into_iter().map(Traffic::stop));
+        assert!(
+            reports.iter().all(|it| it.failed.is_empty() && (it.lane > 0 || it.overlay > 0)),
+            "{reports:?}"
+        );
+        assert!(reports.last().is_some_and(|overlay| overlay.broken.is_empty()), "{reports:?}");
+        let intrusion = intrusion.stop();
+        assert!(intrusion.lane + intrusion.overlay == 0 && !intrusion.failed.is_empty(), "{intrusion:?}");
+        assert_checks_pass(scene);
     }
 
     /// Nothing has broken or failed, and policy can still cut all of it.
@@ -145,22 +173,45 @@ impl<'a> Load<'a> {
         }
         test.policy("deny", json!({"podSelector": {}}));
         held.iter().for_each(Held::assert_cut);
+        test.policy("deny", json!({"podSelector": {"matchLabels": {"pod": "none"}}}));
     }
 }
 
+/// Either version's CLI understands either version's routers.
+fn assert_checks_pass(scene: &Scene) {
+    scene.test.hostlane("check").success();
+    shell(&format!("{0} check && {0} status && {0} pods -A", released("hostlane"))).success();
+}
+
 /// One node at a time, and the controller in between, so that every mix of versions has its turn.
-fn upgrade(loads: &[&Load], scene: &Scene, tag: &str) {
+fn steps<'a>(scene: &'a Scene, tag: &'a str) -> [(String, Box<dyn FnOnce() + 'a>); 3] {
     let pause = |paused| api::patch(&Component::Controller.workload(), json!({"spec": {"paused": paused}}));
-    Load::through(loads, scene, &format!("the first node goes to {tag}"), || {
+    let first = move || {
         pause(true);
         install(tag);
         replace_router(scene, 0, tag);
-    });
-    Load::through(loads, scene, &format!("the controller goes to {tag}"), || {
+    };
+    let controller = move || {
         pause(false);
         Component::Controller.await_rollout();
-    });
-    Load::through(loads, scene, &format!("the second node goes to {tag}"), || replace_router(scene, 1, tag));
+    };
+    [
+        (format!("the first node goes to {tag}"), Box::new(first)),
+        (format!("the controller goes to {tag}"), Box::new(controller)),
+        (format!("the second node goes to {tag}"), Box::new(move || replace_router(scene, 1, tag))),
+    ]
+}
+
+/// The host sockets that `hostile` took under the released version are the node's own, and of no use to it.
+fn assert_guarded(hostile: &Pod, scene: &Scene) {
+    scene.shells[0].serve(18080);
+    hostile.await_path(scene.server.at(80), Path::Lane);
+    let tries = |function, arguments| hostile.call::<bool>(&HOSTILE, function, arguments);
+    assert!(!tries("binds", json!({"port": 18081})) && !tries("marks", json!({})));
+    for host in [[127, 0, 0, 1].into(), nodes()[0].address] {
+        assert!(!tries("connects", json!({"host": host, "port": 18080})), "it reached {host}");
+    }
+    assert!(!tries("connects", json!({"host": scene.server.address(), "port": 80})), "it used a grant");
 }
 
 #[test]
@@ -168,21 +219,36 @@ fn pods_connections_policy_and_limits_outlast_two_upgrades_and_a_rollback() {
     install("released");
     let scene = Scene::set();
     api::patch(&Component::Router.workload(), json!({"spec": {"updateStrategy": {"type": "OnDelete"}}}));
-    let old = Generation::start(&scene.test, "released");
-    let old = Load::start(&old, &scene);
-    upgrade(&[&old], &scene, "dev");
+    let (old, [hostile]) = (Generation::start(&scene.test, "released", 4), scene.test.pods([pod("hostile")]));
+    hostile.await_path(scene.server.at(80), Path::Lane);
+    hostile.call::<()>(&HOSTILE, "take", json!({"host": scene.server.address(), "port": 80}));
 
-    let new = Generation::start(&scene.test, "dev");
-    let new = Load::start(&new, &scene);
-    upgrade(&[&old, &new], &scene, "next");
-    scene.test.pods([pod("next")])[0].await_path(old.pods.far.at(80), Path::Lane);
+    let [first, controller, second] = steps(&scene, "dev");
+    Load::start(&old, &scene, 0).across(&scene, &first.0, first.1);
+    assert_guarded(&hostile, &scene);
+    let mixed = Load::start(&old, &scene, 1);
+    Load::through(&[&mixed], &scene, &controller.0, controller.1);
+    mixed.across(&scene, &second.0, second.1);
 
-    Load::through(&[&old, &new], &scene, "everything goes back to released", || {
+    let new = Generation::start(&scene.test, "dev", 1);
+    let loads = [Load::start(&old, &scene, 2), Load::start(&new, &scene, 0)];
+    for (step, change) in steps(&scene, "next") {
+        Load::through(&loads.each_ref(), &scene, &step, change);
+    }
+    scene.test.pods([pod("next")])[0].await_path(old.far.at(80), Path::Lane);
+    Load::finish(loads, &scene.test);
+
+    Load::start(&old, &scene, 3).across(&scene, "everything goes back to released", || {
         install("released");
         Component::Controller.await_rollout();
         replace(Component::Router);
+        scene
+            .shells
+            .iter()
+            .for_each(|shell| drop(shell.under(&["nsenter", "--target=1", "--mount"]).sh(ROLLBACK_STEP)));
     });
-    Load::finish([old, new], &scene.test);
+    new.assert_well(&scene);
+    scene.ride_out(|| ());
     // The keepers that were replaced stayed only for their relays.
     for shell in &scene.shells {
         eventually("one keeper", || check(shell.processes(KEEPER).len() == 1, shell.processes(KEEPER)));

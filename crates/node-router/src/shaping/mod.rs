@@ -253,6 +253,7 @@ impl Plan {
                 egress_class: class(Direction::Egress, limits.egress_bandwidth)?,
                 ingress_class: class(Direction::Ingress, limits.ingress_bandwidth)?,
                 dscp: limits.dscp.unwrap_or(0).into(),
+                probes_repaid: 0,
             };
             plan.pods.insert(sandbox.id().0, limit);
             plan.links.insert(veth.into(), limit);

@@ -5,6 +5,7 @@
 #include <linux/pkt_cls.h>
 
 #include "admit.h"
+#include "dial.h"
 #include "segment.h"
 
 #define NODES_OWN TC_ACT_UNSPEC
@@ -26,6 +27,17 @@ static __always_inline int send_in(struct __sk_buff *skb, struct namespace *lane
 		return TC_ACT_SHOT;
 	// The longer way passes the shaper's filter on the link.
 	return is_shaped && *is_shaped ? bpf_redirect(lane->link, 0) : bpf_redirect_peer(lane->link, 0);
+}
+
+static __always_inline int send_out(struct peer *peer)
+{
+	struct bpf_redir_neigh next = { .nh_family = AF_INET6 };
+	__builtin_memcpy(next.ipv6_nh, &peer->next_hop, sizeof(peer->next_hop));
+	if (is_mapped(&peer->next_hop)) {
+		next.nh_family = AF_INET;
+		next.ipv4_nh = peer->next_hop.word[3];
+	}
+	return bpf_redirect_neigh(peer->uplink, &next, sizeof(next), 0);
 }
 
 static __always_inline bool is_between_nodes(struct address *own, struct address *other, struct peer **found)
@@ -54,7 +66,7 @@ static __always_inline bool has_lane_port(struct headers *headers)
 // The node's programs may use a lane port too, so a companion counts only for a handshake that it has begun.
 static __always_inline bool is_expected(struct __sk_buff *skb, struct headers *headers, struct namespace *lane)
 {
-	struct bpf_sock *sk = has_lane_port(headers) ? receiver_of(skb, headers, lane->id) : NULL;
+	struct bpf_sock *sk = receiver_of(skb, headers, lane->id);
 	if (!sk)
 		return false;
 	bool is_listener = sk->state == BPF_TCP_LISTEN;
@@ -107,10 +119,11 @@ int way_in(struct __sk_buff *skb)
 	if (headers.protocol != IPPROTO_TCP)
 		return is_icmp_error(&headers) ? steer_error(skb, &headers, lane) : NODES_OWN;
 
+	// The cheapest tests come first, since all of the node's own TCP passes here.
 	struct tcp_start tcp;
 	struct peer *peer;
-	if (!is_between_nodes(&headers.destination, &headers.source, &peer) ||
-	    bpf_skb_load_bytes(skb, headers.offset, &tcp, sizeof(tcp)))
+	if (!load(skb, headers.offset, &tcp, sizeof(tcp)) || !(opens_connection(tcp.flags) || has_lane_port(&headers)) ||
+	    !is_between_nodes(&headers.destination, &headers.source, &peer))
 		return NODES_OWN;
 	bool is_ours = opens_connection(tcp.flags) ? opens_lane(skb, &headers, &tcp) : is_expected(skb, &headers, lane);
 	// Once its link is deleted, the namespace has no claim to anything.
@@ -128,7 +141,7 @@ int way_out(struct __sk_buff *skb)
 	struct peer *peer;
 	if (!read_headers(skb, ETH_HLEN, &headers) || headers.protocol != IPPROTO_TCP ||
 	    !is_between_nodes(&headers.source, &headers.destination, &peer) ||
-	    bpf_skb_load_bytes(skb, headers.offset, &tcp, sizeof(tcp)))
+	    !load(skb, headers.offset, &tcp, sizeof(tcp)))
 		return TC_ACT_SHOT;
 	// Without the option, a SYN would reach the other node's own programs.
 	if (!(opens_connection(tcp.flags) ? opens_lane(skb, &headers, &tcp) : has_lane_port(&headers)))
@@ -142,7 +155,7 @@ int way_out(struct __sk_buff *skb)
 	if (headers.may_fragment)
 		set_bits(skb, __builtin_offsetof(struct iphdr, frag_off), IP_DONT_FRAGMENT, IP_DONT_FRAGMENT);
 	if (peer->uplink != LOOPBACK)
-		return bpf_redirect_neigh(peer->uplink, NULL, 0, 0);
+		return send_out(peer);
 	// Within one node, only the shaper sends a packet out. It takes it back from the loopback.
 	skb->mark = HAIRPIN;
 	return address_to_link(skb) ? bpf_redirect(LOOPBACK, 0) : TC_ACT_SHOT;

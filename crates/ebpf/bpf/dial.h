@@ -94,9 +94,6 @@ int dial4(struct bpf_sock_addr *ctx)
 	if (!is_mapped(&route->node))
 		return refuse(ENETUNREACH);
 
-	// The ticket holds only from this address. Binding fails harmlessly on a socket that dials again.
-	struct sockaddr_in source = { .sin_family = AF_INET, .sin_addr.s_addr = route->own_node.word[3] };
-	bpf_bind(ctx, (struct sockaddr *)&source, sizeof(source));
 	ctx->user_ip4 = route->node.word[3];
 	ctx->user_port = bpf_htons(route->lane_port);
 	return ALLOW;
@@ -112,9 +109,6 @@ int dial6(struct bpf_sock_addr *ctx)
 	if (!route)
 		return 0;
 
-	struct sockaddr_in6 source = { .sin6_family = AF_INET6 };
-	__builtin_memcpy(&source.sin6_addr, &route->own_node, sizeof(route->own_node));
-	bpf_bind(ctx, (struct sockaddr *)&source, sizeof(source));
 	WRITE_ADDRESS(ctx->user_ip6, route->node);
 	ctx->user_port = bpf_htons(route->lane_port);
 	return ALLOW;

@@ -158,6 +158,8 @@ struct namespace {
 // A node that the lane reaches, by its address. This node is one too, over its loopback.
 struct peer {
 	struct address own_node;
+	// Spares each packet a second route lookup.
+	struct address next_hop;
 	__u32 uplink;
 };
 

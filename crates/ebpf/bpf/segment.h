@@ -14,6 +14,8 @@
 #define IP_DONT_FRAGMENT 0x4000
 #define IP_FRAGMENT 0x3fff
 
+typedef __u32 __attribute__((may_alias)) word_alias;
+
 // An IP header, and the eight bytes after it: all that an ICMP error is sure to quote.
 struct headers {
 	struct address source;
@@ -27,6 +29,18 @@ struct headers {
 	bool may_fragment;
 };
 
+// Copies whole words. Most headers lie where they can be read without a call.
+static __always_inline bool load(struct __sk_buff *skb, __u32 offset, void *to, const __u32 size)
+{
+	barrier_var(offset);
+	void *from = (void *)(long)skb->data + (offset & 0xff);
+	if (offset > 0xff || from + size > (void *)(long)skb->data_end)
+		return !bpf_skb_load_bytes(skb, offset, to, size);
+	for (__u32 word = 0; word < size / sizeof(__u32); word++)
+		((word_alias *)to)[word] = ((word_alias *)from)[word];
+	return true;
+}
+
 static __always_inline bool read_headers(struct __sk_buff *skb, __u32 offset, struct headers *headers)
 {
 	if (skb->protocol == bpf_htons(ETH_P_IP)) {
@@ -34,7 +48,7 @@ static __always_inline bool read_headers(struct __sk_buff *skb, __u32 offset, st
 			struct iphdr ip;
 			__be16 ports[2];
 		} start;
-		if (bpf_skb_load_bytes(skb, offset, &start, sizeof(start)) || start.ip.ihl != 5 ||
+		if (!load(skb, offset, &start, sizeof(start)) || start.ip.ihl != 5 ||
 		    start.ip.frag_off & bpf_htons(IP_FRAGMENT))
 			return false;
 		*headers = (struct headers){
@@ -53,7 +67,7 @@ static __always_inline bool read_headers(struct __sk_buff *skb, __u32 offset, st
 		struct address destination;
 		__be16 ports[2];
 	} start;
-	if (skb->protocol != bpf_htons(ETH_P_IPV6) || bpf_skb_load_bytes(skb, offset, &start, sizeof(start)))
+	if (skb->protocol != bpf_htons(ETH_P_IPV6) || !load(skb, offset, &start, sizeof(start)))
 		return false;
 	*headers = (struct headers){
 		start.source, start.destination, { start.ports[0], start.ports[1] },

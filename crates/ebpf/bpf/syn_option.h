@@ -22,7 +22,7 @@ struct tcp_start {
 	__u8 length;
 	__u8 flags;
 	__be16 rest[3];
-};
+} __attribute__((aligned(4)));
 
 struct syn_option {
 	__u8 kind;

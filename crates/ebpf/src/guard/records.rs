@@ -120,6 +120,7 @@ records! {
 
     pub struct Peer {
         pub own_node: Address,
+        pub next_hop: Address,
         pub uplink: u32,
     }
 }

@@ -67,7 +67,10 @@ impl Wire {
         let [far, router] = [format!("{far}2"), format!("{near}1")].map(|it| it.parse::<IpAddr>().unwrap());
         let namespace = Namespace { id: NETNS_ID, link: LINK, ..rig.guard.namespace.get(&0).unwrap() };
         rig.guard.namespace.insert(&0, &namespace).unwrap();
-        rig.guard.peers.insert(&far.into(), &Peer { own_node: rig.node.into(), uplink: UPLINK }).unwrap();
+        rig.guard
+            .peers
+            .insert(&far.into(), &Peer { own_node: rig.node.into(), next_hop: router.into(), uplink: UPLINK })
+            .unwrap();
         rig.set_route(|route| route.node = far.into());
         // The second time replaces the first.
         for (way, link) in [(Way::Out, LINK), (Way::In, UPLINK), (Way::In, UPLINK)] {

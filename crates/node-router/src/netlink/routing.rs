@@ -11,7 +11,7 @@ use rtnetlink::RouteMessageBuilder;
 use rtnetlink::packet_route::RouteNetlinkMessage::{self as Message, *};
 use rtnetlink::packet_route::address::AddressMessage;
 use rtnetlink::packet_route::link::{LinkAttribute, LinkMessage};
-use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteMetric};
+use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteVia};
 
 use super::{Links, find};
 
@@ -60,6 +60,15 @@ impl Routing {
 /// The route's own, as opposed to its link's.
 pub fn mtu_of(route: &RouteMessage) -> Option<u32> {
     find!(find!(route.attributes, RouteAttribute::Metrics)?, RouteMetric::Mtu).copied()
+}
+
+/// An IPv4 route may have an IPv6 one.
+pub fn gateway_of(route: &RouteMessage) -> Option<IpAddr> {
+    route.attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Gateway(address) => ip_of(address),
+        RouteAttribute::Via(RouteVia::Inet6(address)) => Some(IpAddr::V6(*address)),
+        _ => None,
+    })
 }
 
 pub fn ip_of(address: &RouteAddress) -> Option<IpAddr> {

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hostlane_api::address;
-use hostlane_api::peer::{Admit, notice, request};
+use hostlane_api::peer::{Admit, Refused, notice, request};
 use hostlane_ebpf::guard::Guard;
 use hostlane_model::policy::{Attempt, Direction};
 use hostlane_model::reason::Reason;
@@ -129,6 +129,10 @@ impl Client {
                 server_address: address::encode(backend.ip()),
                 server_port: backend.port().into(),
             }));
+            // Beside the request, unless many may be refused.
+            if plan.backends.len() == 1 {
+                self.pairs.ask(facts, (dialed.0, *backend));
+            }
         }
         Ok(Some(Dial { dialed, plan, began: facts.now, asked, waiters: Vec::new() }))
     }
@@ -148,7 +152,6 @@ impl Client {
                     self.dials.get_mut(&(serial >> BACKEND_BITS)).filter(|it| asks_it(it, serial))
                 {
                     dial.asked[index(serial)].1 = Some(held);
-                    // Only now, so that what policy denies is neither probed nor called filtered.
                     let pair = (dial.dialed.0, dial.plan.backends[index(serial)].0);
                     self.pairs.ask(facts, pair);
                     match self.pairs.is_open(pair) {
@@ -158,10 +161,15 @@ impl Client {
                 }
             }
             // Only kube-proxy can give a backend that is off the lane its share, so one refusal decides.
-            notice::Kind::Refused(refused) => {
-                self.refuse(facts, Reason::from_label(&refused.reason), |number, dial| {
-                    number == refused.serial >> BACKEND_BITS && asks_it(dial, refused.serial)
-                })
+            notice::Kind::Refused(Refused { serial, reason }) => {
+                if let Some(dial) = self.dials.get(&(serial >> BACKEND_BITS)).filter(|it| asks_it(it, serial))
+                {
+                    // A probe of what has been refused says nothing of filters.
+                    self.pairs.withdraw((dial.dialed.0, dial.plan.backends[index(serial)].0));
+                    self.refuse(facts, Reason::from_label(&reason), |number, _| {
+                        number == serial >> BACKEND_BITS
+                    });
+                }
             }
             notice::Kind::Withdraw(withdraw) => {
                 let is_it =
@@ -205,10 +213,13 @@ impl Client {
             }
             return self.complete_dials(facts);
         }
-        let needs_it =
-            |own: SandboxId, plan: &Plan| own == id && plan.backends.iter().any(|it| it.0 == server);
-        self.grants.retain(|(own, _), grant| !needs_it(*own, &grant.plan));
-        self.refuse(facts, Reason::Filtered, |_, dial| needs_it(dial.dialed.0, &dial.plan));
+        let index_in =
+            |own: SandboxId, plan: &Plan| plan.backends.iter().position(|it| (own, it.0) == (id, server));
+        self.grants.retain(|(own, _), grant| index_in(*own, &grant.plan).is_none());
+        // Until the peer has admitted it, the peer may have a better reason.
+        let is_admitted =
+            |dial: &Dial| index_in(dial.dialed.0, &dial.plan).is_some_and(|it| dial.asked[it].1.is_some());
+        self.refuse(facts, Reason::Filtered, |_, dial| is_admitted(dial));
         if verdict == Verdict::Cut {
             let _ = self.revoker.send(Cause::Filtered(id, server));
         }

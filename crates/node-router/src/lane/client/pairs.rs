@@ -73,6 +73,7 @@ pub struct Pairs {
 struct Known {
     node: (String, (NodeIp, NodeIp)),
     is_open: Option<bool>,
+    is_followed: bool,
     misses: u8,
     due: Duration,
     used: Duration,
@@ -111,10 +112,19 @@ impl Pairs {
 
     /// Takes the pairs that have a grant or a connection, and keeps a session with each of their nodes.
     pub fn follow(&mut self, facts: &Facts, sessions: &mut Sessions, used: impl Iterator<Item = Pair>) {
-        used.for_each(|pair| _ = self.note(facts, pair, facts.now));
+        for pair in used {
+            self.note(facts, pair, facts.now).into_iter().for_each(|known| known.is_followed = true);
+        }
         self.known.retain(|_, known| facts.now < known.used + UNUSED);
         for (node, ends) in BTreeSet::from_iter(self.known.values().map(|known| &known.node)) {
             sessions.keep(node, *ends, facts.now);
+        }
+    }
+
+    /// For a dial that the peer has refused. A pair that has had a grant or a connection stays.
+    pub fn withdraw(&mut self, pair: Pair) {
+        if self.known.get(&pair).is_some_and(|known| !known.is_followed) {
+            self.forget(|other| other == pair);
         }
     }
 
@@ -200,7 +210,10 @@ impl Pairs {
         if !self.known.contains_key(&pair) {
             let (node, _) = facts.snapshot.locate(pair.1.ip())?;
             let node = (node.into(), rules::lane_ends(&facts.snapshot, node)?);
-            self.known.insert(pair, Known { node, is_open: None, misses: 0, due, used: facts.now });
+            self.known.insert(
+                pair,
+                Known { node, is_open: None, is_followed: false, misses: 0, due, used: facts.now },
+            );
         }
         let known = self.known.get_mut(&pair)?;
         known.used = facts.now;

@@ -127,7 +127,11 @@ impl Namespace {
         for (node, uplink) in &usable {
             peers.insert(
                 &(*node).into(),
-                &records::Peer { own_node: uplink.source.into(), uplink: uplink.link },
+                &records::Peer {
+                    own_node: uplink.source.into(),
+                    next_hop: uplink.next_hop.into(),
+                    uplink: uplink.link,
+                },
             )?;
         }
         inside::address(&self.inside, namespace.inner_link, &usable).context("addressing its link")?;

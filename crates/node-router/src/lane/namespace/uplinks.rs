@@ -14,7 +14,7 @@ use rtnetlink::packet_route::link::{LinkAttribute, LinkLayerType, LinkMessage};
 use rtnetlink::packet_route::route::RouteAttribute;
 
 use crate::lane::rules::Obstacle;
-use crate::netlink::routing::{Routing, mtu_of};
+use crate::netlink::routing::{Routing, gateway_of, mtu_of};
 use crate::netlink::{Links, find, xfrm};
 use crate::snapshot::Snapshot;
 
@@ -23,6 +23,7 @@ pub const LOOPBACK: u32 = 1;
 #[derive(Clone, Copy)]
 pub struct Uplink {
     pub source: IpAddr,
+    pub next_hop: IpAddr,
     pub link: u32,
     pub mtu: u32,
 }
@@ -39,7 +40,7 @@ pub fn find(
     let protected = xfrm::protected()?;
     let way = |node: &Node, source: IpAddr, destination: IpAddr| {
         if source == destination {
-            return Ok(Uplink { source, link: LOOPBACK, mtu: 0 });
+            return Ok(Uplink { source, next_hop: destination, link: LOOPBACK, mtu: 0 });
         }
         // A redirect skips the node's policies, so the lane would send in clear what the overlay does not.
         if protected.iter().any(|(from, to)| covers(from, own) && covers(to, node)) {
@@ -50,7 +51,13 @@ pub fn find(
         let (name, link) = found.ok_or(Obstacle::NoRoute)?;
         let link_mtu = find!(link.attributes, LinkAttribute::Mtu).copied().filter(|_| can_carry(name, link));
         let link_mtu = link_mtu.ok_or_else(|| Obstacle::NotEthernet(name.to_string()))?;
-        Ok(Uplink { source, link: link.header.index, mtu: mtu_of(&route).unwrap_or(link_mtu).min(link_mtu) })
+        let next_hop = gateway_of(&route).unwrap_or(destination);
+        Ok(Uplink {
+            source,
+            next_hop,
+            link: link.header.index,
+            mtu: mtu_of(&route).unwrap_or(link_mtu).min(link_mtu),
+        })
     };
     let ends = snapshot.view.nodes.values().filter_map(|node| Some((node, own.lane_to(node)?)));
     Ok(ends.map(|(node, (source, destination))| (destination, way(node, source.0, destination.0))).collect())

@@ -53,14 +53,21 @@ static __always_inline bool opens_lane(struct __sk_buff *skb, struct headers *he
 	struct port_set *ports = only_entry(&ports_in_use);
 	if (!ports || !find_option(skb, headers->offset, tcp, &option))
 		return false;
-	ports->has[bpf_ntohs(tcp->destination)] = true;
+	ports->has[tcp->destination] = true;
 	return true;
 }
 
 static __always_inline bool has_lane_port(struct headers *headers)
 {
 	struct port_set *ports = only_entry(&ports_in_use);
-	return ports && (ports->has[bpf_ntohs(headers->ports[0])] || ports->has[bpf_ntohs(headers->ports[1])]);
+	return ports && (ports->has[headers->ports[0]] || ports->has[headers->ports[1]]);
+}
+
+// Once its link is deleted, the namespace has no claim to new connections.
+static __always_inline bool has_link(struct __sk_buff *skb, struct namespace *lane)
+{
+	__u32 mtu = 0;
+	return bpf_check_mtu(skb, lane->link, &mtu, 0, 0) != -ENODEV;
 }
 
 // The node's programs may use a lane port too, so a companion counts only for a handshake that it has begun.
@@ -74,7 +81,7 @@ static __always_inline bool is_expected(struct __sk_buff *skb, struct headers *h
 	if (!is_listener)
 		return true;
 	struct handshake_key key = { headers->source, bpf_ntohs(headers->ports[0]), bpf_ntohs(headers->ports[1]) };
-	return bpf_map_lookup_elem(&handshakes, &key);
+	return bpf_map_lookup_elem(&handshakes, &key) && has_link(skb, lane);
 }
 
 static __always_inline bool is_icmp_error(struct headers *headers)
@@ -125,12 +132,9 @@ int way_in(struct __sk_buff *skb)
 	if (!load(skb, headers.offset, &tcp, sizeof(tcp)) || !(opens_connection(tcp.flags) || has_lane_port(&headers)) ||
 	    !is_between_nodes(&headers.destination, &headers.source, &peer))
 		return NODES_OWN;
-	bool is_ours = opens_connection(tcp.flags) ? opens_lane(skb, &headers, &tcp) : is_expected(skb, &headers, lane);
-	// Once its link is deleted, the namespace has no claim to anything.
-	__u32 mtu = 0;
-	if (!is_ours || (tcp.flags & TCP_FLAG_SYN_BIT && bpf_check_mtu(skb, lane->link, &mtu, 0, 0) == -ENODEV))
-		return NODES_OWN;
-	return send_in(skb, lane);
+	bool is_ours = opens_connection(tcp.flags) ? opens_lane(skb, &headers, &tcp) && has_link(skb, lane) :
+						     is_expected(skb, &headers, lane);
+	return is_ours ? send_in(skb, lane) : NODES_OWN;
 }
 
 SEC("tc")

@@ -163,6 +163,7 @@ struct peer {
 	__u32 uplink;
 };
 
+// By port, in network byte order.
 struct port_set {
 	bool has[1 << 16];
 };

@@ -3,6 +3,7 @@
 //! The lane skips filters that it cannot know, so it asks the network. A dial waits for the answer to a bare SYN.
 //! Later probes are also watched for by the server's router, which tells a filter from a closed or busy listener.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -89,6 +90,13 @@ struct Probe {
     arrived: Option<bool>,
 }
 
+impl Known {
+    /// Whether it is part of the way through a run of misses.
+    fn is_suspect(&self) -> bool {
+        (1..MISSES_TO_CUT).contains(&self.misses)
+    }
+}
+
 impl Pairs {
     pub fn new(orders: mpsc::UnboundedSender<Order>) -> Self {
         Self { known: BTreeMap::new(), probes: BTreeMap::new(), orders, repaid_at: Duration::ZERO }
@@ -137,7 +145,7 @@ impl Pairs {
     pub fn doubt(&mut self, node: Option<&str>, now: Duration) {
         let doubted = self.known.values_mut().filter(|known| node.is_none_or(|node| node == known.node.0));
         // A run of misses keeps its pace, or a brief loss could cut connections.
-        doubted.filter(|it| !(1..MISSES_TO_CUT).contains(&it.misses)).for_each(|it| it.due = it.due.min(now));
+        doubted.filter(|it| !it.is_suspect()).for_each(|it| it.due = it.due.min(now));
     }
 
     /// Begins the probes that are due, the most urgent first.
@@ -151,9 +159,7 @@ impl Pairs {
         }
         let busy = BTreeSet::from_iter(self.probes.values().map(|probe| probe.pair));
         let due = self.known.iter().filter(|(pair, known)| known.due <= facts.now && !busy.contains(pair));
-        let due = BTreeSet::from_iter(
-            due.map(|(pair, it)| (!(1..MISSES_TO_CUT).contains(&it.misses), it.due, *pair)),
-        );
+        let due = BTreeSet::from_iter(due.map(|(pair, it)| (!it.is_suspect(), it.due, *pair)));
         for (is_routine, _, pair) in due.into_iter().take(MAX_WATCHED.saturating_sub(busy.len())) {
             if is_routine {
                 if self.repaid_at > facts.now + SPACING * BURST {
@@ -196,7 +202,7 @@ impl Pairs {
         if witness.is_some() {
             known.misses = if is_miss { known.misses.saturating_add(1) } else { 0 };
         }
-        let is_urgent = witness.is_none() || (1..MISSES_TO_CUT).contains(&known.misses);
+        let is_urgent = witness.is_none() || known.is_suspect();
         match (passed, is_urgent) {
             (true, _) => return (!was_open).then_some((pair, Verdict::Opened)),
             (false, true) => known.due = began + AFTER_MISS,
@@ -207,15 +213,21 @@ impl Pairs {
 
     /// `due` is for a pair that is new.
     fn note(&mut self, facts: &Facts, pair: Pair, due: Duration) -> Option<&mut Known> {
-        if !self.known.contains_key(&pair) {
-            let (node, _) = facts.snapshot.locate(pair.1.ip())?;
-            let node = (node.into(), rules::lane_ends(&facts.snapshot, node)?);
-            self.known.insert(
-                pair,
-                Known { node, is_open: None, is_followed: false, misses: 0, due, used: facts.now },
-            );
-        }
-        let known = self.known.get_mut(&pair)?;
+        let known = match self.known.entry(pair) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                let (node, _) = facts.snapshot.locate(pair.1.ip())?;
+                let node = (node.into(), rules::lane_ends(&facts.snapshot, node)?);
+                place.insert(Known {
+                    node,
+                    is_open: None,
+                    is_followed: false,
+                    misses: 0,
+                    due,
+                    used: facts.now,
+                })
+            }
+        };
         known.used = facts.now;
         Some(known)
     }

@@ -124,15 +124,16 @@ impl Namespace {
             .iter()
             .filter(|peer| !usable.contains_key(&peer.ip()))
             .for_each(|peer| peers.remove(peer));
-        for (node, uplink) in &usable {
-            peers.insert(
-                &(*node).into(),
-                &records::Peer {
-                    own_node: uplink.source.into(),
-                    next_hop: uplink.next_hop.into(),
-                    uplink: uplink.link,
-                },
-            )?;
+        for (&node, uplink) in &usable {
+            let peer = records::Peer {
+                own_node: uplink.source.into(),
+                next_hop: uplink.next_hop.into(),
+                uplink: uplink.link,
+            };
+            // A lookup can miss an entry that is being replaced, and the node would then reset that connection.
+            if peers.get(&node.into()) != Some(peer) {
+                peers.insert(&node.into(), &peer)?;
+            }
         }
         inside::address(&self.inside, namespace.inner_link, &usable).context("addressing its link")?;
         inside::route(&self.inside, namespace.inner_link, &usable).context("routing in it")?;

@@ -1,5 +1,6 @@
 //! The lane without root, a kernel or a cluster.
 
 mod node;
+mod pairs;
 mod rules;
 mod simulation;

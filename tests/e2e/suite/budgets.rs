@@ -10,15 +10,15 @@ pub fn hoard(test: &Test, server: &Pod) {
     let [hoarder, neighbour] = test.pods([pod("hoarder"), pod("neighbour")]);
     let [idle, spared] =
         [&hoarder, &neighbour].map(|from| Held::open(from, server, server.at(80), Path::Lane));
-    // It never reads the echo. Each connection comes to hold about 200 KiB.
+    // It never reads the echo. Each connection comes to hold about 250 KiB.
     let fill = |count: usize| {
         let script = format!(
             "import contextlib, socket, time
 held = [socket.create_connection(('{}', 80), 10) for _ in range({count})]
-for it in held: it.settimeout(0.02); it.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 65536)
-for it in held * 5:
-    with contextlib.suppress(OSError): it.sendall(bytes(1 << 23))
-time.sleep(999)",
+for it in held: it.setblocking(False); it.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 65536)
+for it in held * 5000:
+    with contextlib.suppress(OSError): it.sendall(bytes(1 << 20))
+    time.sleep(0.002)",
             server.address()
         );
         hoarder.start(&["python3", "-S", "-c", &script])

@@ -7,6 +7,7 @@ mod scene;
 mod seccomp;
 mod soak;
 mod sockets;
+mod unannounced;
 
 const fn scale(_quick: usize, long: usize) -> usize {
     long

@@ -9,7 +9,7 @@ use hostlane_e2e::*;
 const SETTLED: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug)]
-enum Place {
+pub enum Place {
     ClientNode,
     ServerNode,
     ClientPod,
@@ -18,7 +18,7 @@ enum Place {
 
 /// A script that adds a block, and one that removes it. In them, `$client` and `$server` are the two addresses,
 /// `$other` is that of the pod which is not nearby, and `$link` is the nearby pod's link.
-type Block = (&'static str, &'static str);
+pub type Block = (&'static str, &'static str);
 
 const NFT_FORWARD: Block = ("chain forward \"ip saddr $client drop\"", "nft delete table ip $name");
 const NFT_RESET: Block =
@@ -31,10 +31,8 @@ const TC: Block = (
     "tc filter del dev $link egress pref 9",
 );
 const ROUTE: Block = ("ip route add blackhole $other", "ip route del blackhole $other");
-const UNANNOUNCED: Block =
-    ("sysctl -qw net.ipv4.conf.$link.forwarding=0", "sysctl -qw net.ipv4.conf.$link.forwarding=1");
 
-fn assert_obeyed(test: &Test, shells: &[Pod; 2], index: usize, place: Place, (add, remove): Block) {
+pub fn assert_obeyed(test: &Test, shells: &[Pod; 2], index: usize, place: Place, (add, remove): Block) {
     let [client, server] =
         test.pods([pod(&format!("client-{index}")), pod(&format!("server-{index}")).on(1)]);
     assert!(client.address().is_ipv4(), "this test needs a cluster with IPv4 pods");
@@ -92,13 +90,6 @@ fn a_block_on_either_node_or_in_either_pod_stops_new_and_open_connections() {
     in_parallel(all.enumerate(), |(index, (place, block))| {
         assert_obeyed(&test, &shells, index, place, block)
     });
-}
-
-/// Other tests' changes bring the next probe forward, so only `endurance` waits for the timer.
-#[test]
-fn so_does_a_block_that_the_kernel_does_not_announce() {
-    let test = if crate::scale(0, 1) == 0 { Test::start() } else { Test::exclusive() };
-    assert_obeyed(&test, &test.pods([node_shell(0), node_shell(1)]), 0, Place::ServerNode, UNANNOUNCED);
 }
 
 #[test]

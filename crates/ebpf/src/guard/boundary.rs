@@ -45,7 +45,12 @@ pub fn attach(pins: &Path, way: Way, link: u32) -> libbpf_rs::Result<()> {
     match attach_first(program.as_fd(), link) {
         Ok(attached) => pin_at(attached.as_fd(), &pin),
         Err(error) if error.kind() == ErrorKind::InvalidInput => {
-            filter(program.as_fd(), link).create()?.attach().map(drop)
+            // Replacing it with itself would be announced as a change of filters.
+            let mut filter = filter(program.as_fd(), link);
+            if filter.query().ok() != Some(Program::id_from_fd(program.as_fd())?) {
+                filter.create()?.attach()?;
+            }
+            Ok(())
         }
         Err(error) => Err(error),
     }

@@ -117,7 +117,7 @@ pub fn take_turns(count: usize, time: Duration, mut turn: impl FnMut(usize, u16)
 }
 
 pub fn compare(stage: &Stage, workload: &Workload, placement: Placement, time: Duration) -> Comparison {
-    eprint!("{:52}", format!("{}, {}", workload.title, placement.name()));
+    eprint!("{:58}", format!("{}, {}", workload.title, placement.name()));
     let (port, script) = workload.server;
     stage.serve(port, script);
     let _offload = (workload.route == Route::WithoutOffload).then(|| stage.disable_tunnel_offload());

@@ -3,10 +3,14 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::{panic, thread};
 
+use hostlane_wire::options::Socket;
 use nix::sched::{CloneFlags, setns};
+
+use crate::socket::Borrowed;
 
 pub(crate) const OWN: &str = "/proc/thread-self/ns/net";
 
@@ -33,6 +37,12 @@ pub fn open(path: &Path) -> io::Result<File> {
     File::open(without_var(path)).map_err(|error| {
         io::Error::new(error.kind(), format!("network namespace {}: {error}", path.display()))
     })
+}
+
+/// Names the calling thread's namespace, as `SO_NETNS_COOKIE` does for each of its sockets.
+pub fn cookie() -> io::Result<u64> {
+    let cookie = Borrowed(UnixDatagram::unbound()?.as_fd()).netns_cookie();
+    cookie.ok_or_else(|| io::Error::other("the kernel names no namespace"))
 }
 
 /// Moves the calling thread.

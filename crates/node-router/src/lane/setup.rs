@@ -1,18 +1,14 @@
 //! The task that sets the lane up for each pod, and looks into it for what the lane would skip.
 
 use std::collections::{BTreeMap, HashMap};
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use hostlane_kernel::diag::SocketDiag;
 use hostlane_kernel::netns;
-use hostlane_kernel::socket::Borrowed;
 use hostlane_model::paths::Paths;
 use hostlane_model::sandbox::{Sandbox, SandboxId};
-use hostlane_wire::options::Socket;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{AbortHandle, block_in_place};
 use tokio::time::{MissedTickBehavior, interval};
@@ -109,12 +105,7 @@ impl Setup {
     fn attach(&mut self, sandbox: &Arc<Sandbox>) -> Result<HintsFile> {
         let directory = Paths::default().staged(sandbox.id());
         let (netns_cookie, redirects, sockets) = netns::run_in(&sandbox.netns, || {
-            let cookie = Borrowed(UnixDatagram::unbound()?.as_fd()).netns_cookie();
-            anyhow::Ok((
-                cookie.context("the kernel names no namespace")?,
-                RedirectCheck::here()?,
-                SocketDiag::open()?,
-            ))
+            anyhow::Ok((netns::cookie()?, RedirectCheck::here()?, SocketDiag::open()?))
         })??;
         let hints = HintsFile::open(&directory, netns_cookie).context("writing its hints file")?;
         let calls = PodApi {

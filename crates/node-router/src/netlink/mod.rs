@@ -12,6 +12,9 @@ use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
 };
 
+/// The index of every namespace's loopback.
+pub const LOOPBACK: u32 = 1;
+
 /// By name.
 pub type Links = std::collections::HashMap<String, rtnetlink::packet_route::link::LinkMessage>;
 

@@ -7,11 +7,11 @@ use hostlane_kernel::netlink::{Netlink, request};
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP};
 use netlink_sys::protocols::NETLINK_ROUTE;
-use rtnetlink::RouteMessageBuilder;
 use rtnetlink::packet_route::RouteNetlinkMessage::{self as Message, *};
 use rtnetlink::packet_route::address::AddressMessage;
 use rtnetlink::packet_route::link::{LinkAttribute, LinkMessage};
 use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteVia};
+use rtnetlink::{LinkUnspec, RouteMessageBuilder};
 
 use super::{Links, find};
 
@@ -46,6 +46,10 @@ impl Routing {
         self.ask(GetRoute(query.build()), NLM_F_ACK)?.find_map(as_route).ok_or(io::ErrorKind::NotFound.into())
     }
 
+    pub fn remove_link(&self, link: &LinkMessage) -> io::Result<()> {
+        self.change(DelLink(LinkUnspec::new_with_index(link.header.index).build()), 0)
+    }
+
     pub fn change(&self, message: Message, flags: u16) -> io::Result<()> {
         self.ask(message, flags | NLM_F_ACK).map(drop)
     }
@@ -55,6 +59,11 @@ impl Routing {
         self.0.call(&request(&message, flags), |reply| replies.push(reply))?;
         Ok(replies.into_iter())
     }
+}
+
+pub fn destination_of(route: &RouteMessage) -> Option<IpNet> {
+    let address = ip_of(find!(route.attributes, RouteAttribute::Destination)?)?;
+    IpNet::new(address, route.header.destination_prefix_length).ok()
 }
 
 /// The route's own, as opposed to its link's.

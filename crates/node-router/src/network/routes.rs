@@ -19,7 +19,7 @@ use rtnetlink::packet_route::route::{
 use rtnetlink::{Handle, RouteMessageBuilder};
 
 use super::topology::Topology;
-use crate::netlink::routing::ip_of;
+use crate::netlink::routing::{destination_of, ip_of};
 use crate::netlink::{Links, find};
 
 /// Marks hostlane's routes: `ip route show proto 104`.
@@ -143,7 +143,6 @@ async fn own_routes(netlink: &Handle) -> Result<Vec<RouteMessage>> {
 
 fn read_route(message: &RouteMessage) -> Option<(IpNet, Route)> {
     let address = |address: Option<&RouteAddress>| ip_of(address?);
-    let destination = address(find!(message.attributes, RouteAttribute::Destination))?;
     let route = match message.header.kind {
         RouteType::Unreachable => Route::Unreachable,
         _ => Route::Link {
@@ -152,7 +151,7 @@ fn read_route(message: &RouteMessage) -> Option<(IpNet, Route)> {
             source: address(find!(message.attributes, RouteAttribute::PrefSource)),
         },
     };
-    Some((IpNet::new(destination, message.header.destination_prefix_length).ok()?, route))
+    Some((destination_of(message)?, route))
 }
 
 async fn add_route(netlink: &Handle, destination: IpNet, route: Route) -> Result<()> {

@@ -24,11 +24,10 @@ use rtnetlink::{Handle, LinkIfb, LinkUnspec};
 use tokio::sync::watch;
 
 pub use self::usage::Meter;
-use crate::netlink::Links;
 use crate::netlink::tc::{HTB, Hook, Tc};
+use crate::netlink::{LOOPBACK, Links};
 
 const DEVICE: &str = "hostlane.ifb";
-const LOOPBACK: u32 = 1;
 /// A packet keeps its class as its priority, whose low four bits would pick a band on the uplink.
 const CLASS_STEP: usize = 16;
 const DISCARD_CLASS: u32 = HTB + CLASS_STEP as u32;

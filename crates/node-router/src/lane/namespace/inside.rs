@@ -11,12 +11,12 @@ use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::RouteNetlinkMessage::*;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
-use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteMetric, RouteProtocol};
+use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMetric, RouteProtocol};
 use rtnetlink::{LinkUnspec, RouteMessageBuilder};
 
-use super::uplinks::{LOOPBACK, Uplink};
-use crate::netlink::routing::{Routing, ip_of, mtu_of};
-use crate::netlink::{Links, find};
+use super::uplinks::Uplink;
+use crate::netlink::routing::{Routing, destination_of, mtu_of};
+use crate::netlink::{LOOPBACK, Links, find};
 
 pub const LINK: &str = "lane";
 /// The most that a veth takes. Each route has its own, so this one counts only within the node.
@@ -44,7 +44,7 @@ pub fn tidy_links(routing: &Routing, links: &Links, own: u32) -> io::Result<()> 
             raise(routing, link)?;
         } else {
             // Some tunnel modules put a link in every namespace, and refuse to let it go.
-            let _ = routing.change(DelLink(LinkUnspec::new_with_index(link.header.index).build()), 0);
+            let _ = routing.remove_link(link);
         }
     }
     Ok(())
@@ -82,7 +82,7 @@ pub fn route(routing: &Routing, link: u32, uplinks: &BTreeMap<IpAddr, Uplink>) -
         {
             continue;
         }
-        let own = destination(&present).filter(|_| present.header.protocol == RouteProtocol::Static);
+        let own = destination_of(&present).filter(|_| present.header.protocol == RouteProtocol::Static);
         match own.and_then(|node| Some((node, *missing.get(&node)?))) {
             Some((node, mtu)) if mtu_of(&present) == Some(mtu) => drop(missing.remove(&node)),
             Some(_) => {}
@@ -96,9 +96,4 @@ pub fn route(routing: &Routing, link: u32, uplinks: &BTreeMap<IpAddr, Uplink>) -
         routing.change(NewRoute(route), NLM_F_CREATE | NLM_F_REPLACE)?;
     }
     Ok(())
-}
-
-fn destination(route: &RouteMessage) -> Option<IpNet> {
-    let address = ip_of(find!(route.attributes, RouteAttribute::Destination)?)?;
-    IpNet::new(address, route.header.destination_prefix_length).ok()
 }

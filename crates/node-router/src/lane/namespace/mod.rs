@@ -8,20 +8,17 @@ mod uplinks;
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::net::UnixDatagram;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use futures::future::select_all;
 use hostlane_ebpf::guard::boundary::{self, Way};
 use hostlane_ebpf::guard::{Guard, records};
-use hostlane_kernel::socket::Borrowed;
 use hostlane_kernel::{host, netns};
 use hostlane_model::wiring::{LANE_LINK, LANE_MAC};
-use hostlane_wire::options::Socket;
 use netlink_packet_core::NLM_F_CREATE;
-use rtnetlink::packet_route::RouteNetlinkMessage::{DelLink, NewLink};
+use rtnetlink::packet_route::RouteNetlinkMessage::NewLink;
 use rtnetlink::packet_route::link::{InfoData, InfoVeth, LinkAttribute};
 use rtnetlink::{LinkUnspec, LinkVeth};
 use tokio::task::block_in_place;
@@ -52,12 +49,7 @@ impl Namespace {
     pub fn open(config: Arc<Config>, guard: Arc<Guard>) -> Result<Self> {
         let file = host::pin_lane_netns(None)?;
         let (cookie, inside, changes) = netns::within(&file, || {
-            let cookie = Borrowed(UnixDatagram::unbound()?.as_fd()).netns_cookie();
-            anyhow::Ok((
-                cookie.context("the kernel names no namespace")?,
-                Routing::open()?,
-                Subscription::to_routes()?,
-            ))
+            anyhow::Ok((netns::cookie()?, Routing::open()?, Subscription::to_routes()?))
         })??;
         let mut changes = vec![changes, Subscription::to_routes()?];
         // A kernel without IPsec has nothing to announce.
@@ -188,5 +180,5 @@ pub fn remove() -> Result<()> {
 
 fn remove_link(node: &Routing, links: &Links) -> Result<()> {
     let Some(link) = links.get(LANE_LINK) else { return Ok(()) };
-    Ok(node.change(DelLink(LinkUnspec::new_with_index(link.header.index).build()), 0)?)
+    Ok(node.remove_link(link)?)
 }

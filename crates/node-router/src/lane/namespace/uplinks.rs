@@ -15,10 +15,8 @@ use rtnetlink::packet_route::route::RouteAttribute;
 
 use crate::lane::rules::Obstacle;
 use crate::netlink::routing::{Routing, gateway_of, mtu_of};
-use crate::netlink::{Links, find, xfrm};
+use crate::netlink::{LOOPBACK, Links, find, xfrm};
 use crate::snapshot::Snapshot;
-
-pub const LOOPBACK: u32 = 1;
 
 #[derive(Clone, Copy)]
 pub struct Uplink {

@@ -1,6 +1,7 @@
 //! A program cannot tell the lane from the overlay by its socket calls.
 
-use std::fs;
+use std::time::Duration;
+use std::{fs, thread};
 
 use hostlane_e2e::*;
 
@@ -13,6 +14,8 @@ const CASES: [&str; 4] = ["cases/support.c", "cases/clients.c", "cases/listeners
 const WRONG_PATH: i32 = 3;
 /// A busy machine can make the router late, and then the overlay is the right answer.
 const ATTEMPTS_AT_THE_PATH: usize = 5;
+/// After one late answer, the partner's shim leaves the router alone for this long.
+const BACKOFF: Duration = Duration::from_secs(1);
 
 /// A pod to run programs in, and one on another node that answers them.
 struct Stage {
@@ -41,9 +44,13 @@ impl Stage {
         let partner = format!("PARTNER={}", self.partner.address());
         let lane: &[&str] = if self.path == Path::Lane { &["LANE=1"] } else { &[] };
         let argv = [&["env", &partner], lane, environment, &[program, case]].concat();
-        let attempts = std::iter::repeat_with(|| self.subject.run(&argv));
-        let mut settled = attempts.take(ATTEMPTS_AT_THE_PATH - 1).filter(|run| run.status != WRONG_PATH);
-        settled.next().unwrap_or_else(|| self.subject.run(&argv))
+        for _ in 1..ATTEMPTS_AT_THE_PATH {
+            match self.subject.run(&argv) {
+                Output { status: WRONG_PATH, .. } => thread::sleep(BACKOFF),
+                settled => return settled,
+            }
+        }
+        self.subject.run(&argv)
     }
 
     /// Describes each case that failed.

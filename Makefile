@@ -51,7 +51,7 @@ test-e2e: lab-ready ## Run the end-to-end tests on a lab of their own; ARGS sele
 
 test-families: lab-ready ## Run the address-family tests on IPv6 and dual-stack labs
 	export LAB_FAMILY=ipv6; $(call suite,e2e,families::)
-	export LAB_FAMILY=dual; $(call suite,e2e,families::)
+	export LAB_FAMILY=dual LAB_PROXY=nftables; $(call suite,e2e,families::)
 	export LAB_FAMILY=dual LAB_NODE_FAMILY=ipv4; $(call suite,e2e,families::)
 
 test-upgrade: lab-ready ## Upgrade the released version to the working tree, under live traffic
@@ -65,10 +65,12 @@ test-apps: lab-ready ## Run real applications and CPython's socket tests
 test-endurance: lab-ready ## Run the churn, restart and soak tests at full length
 	$(call suite,endurance)
 
-test-kernel: packages ## Run the guard's tests on Linux 6.1, under QEMU
+test-kernel: packages ## Run the guard's and the shortcut's tests on Linux 6.1, under QEMU
 	$(CARGO) test $(WORKSPACE) --no-run --message-format json-render-diagnostics >$(TARGET)/tests.json
 	$(LAB)/vm/run sh -ec 'for test; do "$$test"; done' - $$(jq -r \
 		'select(.profile.test and (.package_id | test("hostlane-(ebpf|kernel)"))) | .executable' $(TARGET)/tests.json)
+	$(LAB)/vm/run $$(jq -r 'select(.target.name == "network") | .executable' $(TARGET)/tests.json) \
+		--include-ignored --skip other_family shortcut::
 
 fuzz: packages ## Fuzz each parser for ten minutes
 	MAKEFLAGS= tests/fuzz/run 600 $(ARGS)

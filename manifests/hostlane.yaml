@@ -200,6 +200,7 @@ spec:
             - --http-address=[::]:9642
             - --vxlan-port=4789
             - --masquerade=true
+            - --shortcut=true
             - --lane-ports=61000-64999
             - --max-pod-sockets=16384
             - --max-pod-buffer-mib=256

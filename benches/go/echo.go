@@ -15,6 +15,7 @@ const (
 )
 
 func serveEcho(listener net.Listener) error {
+	go answerDatagrams(must(net.ListenPacket("udp", listener.Addr().String())).(*net.UDPConn))
 	for {
 		go answer(must(listener.Accept()))
 	}
@@ -36,6 +37,14 @@ func answer(connection net.Conn) {
 	}
 }
 
+func answerDatagrams(socket *net.UDPConn) {
+	for buffer := make([]byte, message); ; {
+		if length, client, err := socket.ReadFromUDPAddrPort(buffer); err == nil {
+			must(socket.WriteToUDPAddrPort(buffer[:length], client))
+		}
+	}
+}
+
 func ask(connection net.Conn, kind byte) {
 	buffer := bytes.Repeat([]byte{kind}, message)
 	must(connection.Write(buffer))
@@ -44,6 +53,11 @@ func ask(connection net.Conn, kind byte) {
 
 func exchange(address string) func() {
 	connection := must(net.Dial("tcp", address))
+	return func() { ask(connection, again) }
+}
+
+func datagram(address string) func() {
+	connection := must(net.Dial("udp", address))
 	return func() { ask(connection, again) }
 }
 

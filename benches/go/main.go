@@ -14,7 +14,7 @@ var servers = map[string]func(net.Listener) error{"echo": serveEcho, "http": ser
 
 // Each returns the operation to time.
 var clients = map[string]func(address string) func(){
-	"exchange": exchange, "reconnect": reconnect, "stream": stream, "get": get, "call": call,
+	"exchange": exchange, "datagram": datagram, "reconnect": reconnect, "stream": stream, "get": get, "call": call,
 }
 
 func must[T any](value T, err error) T {

@@ -9,6 +9,7 @@ mod report;
 mod revocation;
 mod shapes;
 mod shaping;
+mod shortcut;
 mod stage;
 mod workloads;
 
@@ -27,7 +28,7 @@ use crate::workloads::Route;
 #[derive(Parser)]
 #[command(version, about)]
 enum Command {
-    /// Run a TCP stream, redis-benchmark and a ping-pong between two nodes, and print one table.
+    /// Run a TCP stream, a ping-pong, redis-benchmark, UDP and Go between two nodes, and print one table.
     Demo,
     /// Run the benchmarks, and write JSON, tables and charts.
     Run(Run),
@@ -54,8 +55,11 @@ struct Run {
 type Benchmark = fn(Duration) -> Vec<Figure>;
 
 /// Those that leave the cluster busy for a while come last.
-const OTHERS: [(&str, Benchmark); 6] = [
+const OTHERS: [(&str, Benchmark); 9] = [
     ("revocation", revocation::measure),
+    ("udp-revocation", revocation::of_datagrams),
+    ("shortcut-cost", shortcut::against_none),
+    ("shortcut-policies", shortcut::under_many_policies),
     ("neighbour-deny", revocation::beside_large_objects),
     ("cni-add", costs::cni_add),
     ("large-policies", costs::large_policies),
@@ -75,15 +79,15 @@ fn demo() -> Result<()> {
     let test = Test::start();
     let stage =
         Stage::set(&test, TOOLBOX, &[Network::Host, Network::Overlay, Network::Lane], &[Placement::Across]);
-    let chosen = workloads::ALL
-        .iter()
-        .filter(|workload| ["tcp-stream", "redis", "ping-pong"].contains(&workload.name));
+    stage.add_go_program();
+    let names = ["tcp-stream", "ping-pong", "redis", "udp-ping-pong", "go-http"];
+    let chosen = workloads::ALL.iter().filter(|workload| names.contains(&workload.name));
     let comparisons: Vec<_> = chosen
         .map(|workload| compare(&stage, workload, Placement::Across, Duration::from_secs(10)))
         .collect();
     println!("\n{}", report::demo(&comparisons));
     ensure!(
-        comparisons.iter().all(|comparison| comparison.lane_share() > 0.99),
+        comparisons[..3].iter().all(|comparison| comparison.lane_share() > 0.99),
         "the lane did not carry the lane pods' traffic; `hostlane status` says why"
     );
     Ok(())

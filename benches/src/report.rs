@@ -182,7 +182,8 @@ pub fn demo(comparisons: &[Comparison]) -> String {
     });
     table(&["Between two nodes", "Host network", "Overlay", "Lane", "Bytes via pod eth0"], rows.collect())
         + "\nMedians of interleaved rounds. In brackets, the ratio to the host network.\n\
-           The last column is the kernel's count for the overlay client and the lane client: the lane bypasses it."
+           The last column is the kernel's count for the overlay client and the lane client: the lane bypasses it.\n\
+           UDP and Go cannot take the lane, and take the overlay's shortcut in both columns."
 }
 
 /// Three significant digits.

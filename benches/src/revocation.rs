@@ -1,6 +1,6 @@
 //! From the start of an API write to the last dead socket.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use hostlane_e2e::*;
 
@@ -35,6 +35,22 @@ pub fn measure(_: Duration) -> Vec<Figure> {
         ),
         Figure::new("API write to 10,000 dead connections", revoke(10_000), "ms", Bound::AtMost(1000.0)),
     ]
+}
+
+/// The pods of the lab share this program's clock.
+pub fn of_datagrams(_: Duration) -> Vec<Figure> {
+    let test = Test::start();
+    let ([client, server], [shell]) = (test.pair(), test.pods([node_shell(1)]));
+    let revoke = |_| {
+        test.delete_policies();
+        let flow = Chatter::udp(&client, server.at(80));
+        flow.await_shortcut(&shell);
+        let began = UNIX_EPOCH.elapsed().expect("it is after 1970").as_secs_f64();
+        test.policy("deny", json!({"podSelector": {}}));
+        (flow.await_silence() - began) * 1e3
+    };
+    let worst = (0..30).map(revoke).fold(0.0, f64::max);
+    vec![Figure::new("API write to a UDP flow's last packet, worst of 30", worst, "ms", Bound::AtMost(100.0))]
 }
 
 /// A deny in one namespace, written right after another has written objects as large as it may.

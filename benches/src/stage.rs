@@ -70,7 +70,7 @@ impl Cast {
 pub struct Stage<'a> {
     pub test: &'a Test,
     pub casts: BTreeMap<Network, Cast>,
-    shells: [Pod; 2],
+    pub shells: [Pod; 2],
     serving: Mutex<BTreeSet<u16>>,
 }
 
@@ -120,9 +120,10 @@ impl<'a> Stage<'a> {
     /// A ClusterIP in front of one network's server.
     pub fn service(&self, network: Network, port: u16) -> SocketAddr {
         let cast = &self.casts[&network];
-        let ports = [port, ECHO_PORT].map(
-            |port| json!({"name": format!("tcp-{port}"), "port": port, "targetPort": cast.at(port).port()}),
-        );
+        let ports = [("tcp", port), ("udp", port), ("tcp", ECHO_PORT)].map(|(protocol, port)| {
+            let (name, target) = (format!("{protocol}-{port}"), cast.at(port).port());
+            json!({"name": name, "protocol": protocol.to_uppercase(), "port": port, "targetPort": target})
+        });
         let spec = json!({"selector": {"pod": cast.server.name}, "ports": ports});
         let address = self.test.service(&format!("{}-{port}", cast.server.name), spec)[0];
         let path = if network == Network::Lane { Path::Lane } else { Path::Overlay };

@@ -46,6 +46,7 @@ pub enum Route {
 const PERSISTENT: &[(Network, f64)] = &[(Network::Host, 0.97), (Network::Routed, 1.0)];
 const ROUND_TRIPS: &[(Network, f64)] = &[(Network::Host, 1.0), (Network::Routed, 1.0)];
 const BULK: &[(Network, f64)] = &[(Network::Host, 0.98), (Network::Routed, 1.0)];
+const SHORTCUT: &[(Network, f64)] = &[(Network::Host, 0.95), (Network::Routed, 1.0)];
 const SETUP: &[(Network, f64)] = &[(Network::Overlay, 1.3), (Network::Host, 0.9)];
 const NO_WORSE: &[(Network, f64)] = &[(Network::Overlay, 0.95)];
 const ACROSS: &[Placement] = &[Placement::Across];
@@ -54,6 +55,7 @@ const EPOLL: Server = (15000, |address| format!("exec {LOAD} load serve {address
 const UDP: Server = (15004, |address| format!("exec {LOAD} load serve {address} --udp"));
 const BLOCKING: Server = (15001, |address| format!("exec {LOAD} load serve {address} --blocking"));
 const GO: Server = (15002, |address| format!("exec {} echo {address}", launched_go()));
+const PLAIN_GO: Server = (15008, |address| format!("exec {GO_LOAD} echo {address}"));
 const DNS: Server = (15053, |address| {
     let options = "--no-daemon --no-resolv --no-hosts --bind-interfaces --address /bench.test/192.0.2.1";
     format!("exec dnsmasq {options} --listen-address {} --port {}", address.ip(), address.port())
@@ -124,6 +126,43 @@ const STREAM: Workload = Workload {
     ..PING_PONG
 };
 
+const UDP_PING_PONG: Workload = Workload {
+    name: "udp-ping-pong",
+    title: "UDP, 32-byte ping-pong",
+    server: UDP,
+    turn: |turn| turn.load("udp", "1000 echo"),
+    targets: SHORTCUT,
+    ..PING_PONG
+};
+
+const GO_PING_PONG: Workload = Workload {
+    name: "go-plain-ping-pong",
+    title: "Go, ping-pong",
+    placements: ACROSS,
+    server: PLAIN_GO,
+    turn: |turn| turn.go(GO_LOAD, "exchange", 600),
+    ..UDP_PING_PONG
+};
+
+const GO_UDP: Workload = Workload {
+    name: "go-plain-udp",
+    title: "Go, UDP ping-pong",
+    turn: |turn| turn.go(GO_LOAD, "datagram", 600),
+    ..GO_PING_PONG
+};
+
+const GO_STREAM: Workload = Workload {
+    name: "go-plain-stream",
+    title: "Go, one stream",
+    unit: "Gbit/s",
+    turn: |turn| turn.go(GO_LOAD, "stream", 300),
+    ..GO_PING_PONG
+};
+
+const fn by_service(name: &'static str, title: &'static str, direct: Workload) -> Workload {
+    Workload { name, title, placements: ACROSS, route: Route::Service, targets: SHORTCUT, ..direct }
+}
+
 pub const ALL: &[Workload] = &[
     STREAM,
     Workload {
@@ -173,13 +212,7 @@ pub const ALL: &[Workload] = &[
         turn: pgbench,
         ..REQUESTS
     },
-    Workload {
-        name: "udp-ping-pong",
-        title: "UDP, 32-byte ping-pong",
-        server: UDP,
-        turn: |turn| turn.load("udp", "1000 echo"),
-        ..PING_PONG
-    },
+    UDP_PING_PONG,
     Workload {
         name: "udp-stream",
         title: "UDP, 1,200-byte datagrams",
@@ -197,16 +230,25 @@ pub const ALL: &[Workload] = &[
         turn: |turn| turn.load("udp", "300 query"),
         ..REQUESTS
     },
+    GO_PING_PONG,
+    GO_UDP,
+    GO_STREAM,
+    by_service("service-ping-pong", "Service, ping-pong", PING_PONG),
+    by_service("service-udp", "Service, UDP ping-pong", UDP_PING_PONG),
+    by_service("service-stream", "Service, one stream", STREAM),
+    by_service("go-plain-service-ping-pong", "Go to a Service, ping-pong", GO_PING_PONG),
+    by_service("go-plain-service-udp", "Go to a Service, UDP ping-pong", GO_UDP),
+    by_service("go-plain-service-stream", "Go to a Service, one stream", GO_STREAM),
     Workload {
         name: "go-http",
-        title: "Go HTTP, not annotated",
+        title: "Go HTTP",
         server: (15005, |address| format!("exec {GO_LOAD} http {address}")),
         turn: |turn| turn.go(GO_LOAD, "get", 300),
         ..REQUESTS
     },
     Workload {
         name: "go-grpc",
-        title: "Go gRPC, not annotated",
+        title: "Go gRPC",
         server: (15006, |address| format!("exec {GO_LOAD} grpc {address}")),
         turn: |turn| turn.go(GO_LOAD, "call", 200),
         ..REQUESTS

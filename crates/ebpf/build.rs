@@ -4,7 +4,7 @@ use std::path::Path;
 
 use libbpf_cargo::SkeletonBuilder;
 
-const OBJECTS: [&str; 3] = ["failsafe", "guard", "shaper"];
+const OBJECTS: [&str; 4] = ["failsafe", "guard", "shaper", "shortcut"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=bpf");

@@ -60,6 +60,8 @@ pub enum Verb {
         #[arg(short, long)]
         watch: bool,
     },
+    /// List the TCP and UDP flows that have taken the overlay's shortcut in the last ten seconds.
+    Shortcuts(Pods),
     /// Say whether policy allows a connection, and which path it would take.
     Explain {
         /// The client.

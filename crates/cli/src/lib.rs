@@ -10,7 +10,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser};
-use hostlane_model::report::{Check, Connection, Filter, NodeStatus, Outcome, PodStatus, Question};
+use hostlane_model::report::{
+    Check, Connection, Filter, NodeStatus, Outcome, PodStatus, Question, ShortcutFlow,
+};
 use serde::Serialize;
 
 use crate::arguments::{Arguments, Format, Pods, Verb};
@@ -69,6 +71,14 @@ async fn run(Arguments { verb, cluster, output }: Arguments) -> anyhow::Result<b
                 connections(&find().await?, &pods, output, fresh_page).await?;
                 tokio::time::sleep(WATCH_INTERVAL).await;
             }
+        }
+        Verb::Shortcuts(pods) => {
+            let routers = find().await?;
+            let (nodes, filter) = routers.locate(&pods).await?;
+            let mut listing =
+                routers.ask_each::<ShortcutFlow>(nodes, &Question::Shortcuts(filter.clone())).await;
+            listing.items.sort_by_cached_key(|it| (it.namespace.clone(), it.pod.clone(), it.peer, it.local));
+            show(&listing, output, &scoped("flows on the shortcut", &filter))
         }
         Verb::Explain { pod, destination, protocol } => {
             let explanation = explain::explain(&find().await?, &pod, &destination, protocol.into()).await?;

@@ -1,9 +1,10 @@
 //! Answers as tables, in the style of kubectl.
 
 use std::iter::once;
+use std::net::SocketAddr;
 
 use hostlane_model::reason::Reason;
-use hostlane_model::report::{Check, Connection, NodeStatus, Outcome, PodStatus, Role};
+use hostlane_model::report::{Check, Connection, NodeStatus, Outcome, PodStatus, Role, ShortcutFlow};
 
 const NOTHING: &str = "-";
 
@@ -49,6 +50,10 @@ fn bytes(count: u64) -> String {
     scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB"])
 }
 
+fn peer(pod: &Option<String>, address: SocketAddr) -> String {
+    pod.as_ref().map_or(address.to_string(), |pod| format!("{pod}:{}", address.port()))
+}
+
 impl Row for NodeStatus {
     fn cells(&self) -> Vec<(&'static str, String)> {
         let failing: Vec<_> =
@@ -58,6 +63,7 @@ impl Row for NodeStatus {
             ("NODE", self.node.clone()),
             ("LANE", either(self.lane_fault.is_none(), "ready", "not ready")),
             ("OVERLAY", either(self.overlay_ready, "ready", "not ready")),
+            ("SHORTCUT", either(self.shortcut_ready, "ready", "off")),
             ("CONTROLLER", either(self.controller_connected, "connected", "away")),
             ("GENERATION", self.generation.map(|generation| generation.to_string()).unwrap_or_default()),
             ("POLICY AGE", self.policy_age_seconds.map(|age| format!("{age}s")).unwrap_or_default()),
@@ -113,18 +119,29 @@ impl Row for PodStatus {
 
 impl Row for Connection {
     fn cells(&self) -> Vec<(&'static str, String)> {
-        let peer =
-            self.peer_pod.as_ref().map_or(self.peer.to_string(), |pod| format!("{pod}:{}", self.peer.port()));
         vec![
             ("NAMESPACE", self.namespace.clone()),
             ("POD", format!("{}:{}", self.pod, self.local.port())),
             ("ROLE", either(self.role == Role::Client, "client", "server")),
-            ("PEER", peer),
+            ("PEER", peer(&self.peer_pod, self.peer)),
             ("SERVICE", self.service.clone().unwrap_or_default()),
             ("PATH", self.path.label().into()),
             ("SENT", bytes(self.bytes_sent)),
             ("RECEIVED", bytes(self.bytes_received)),
             ("RTT", format!("{:.2}ms", self.round_trip_micros as f64 / 1000.0)),
+        ]
+    }
+}
+
+impl Row for ShortcutFlow {
+    fn cells(&self) -> Vec<(&'static str, String)> {
+        vec![
+            ("NAMESPACE", self.namespace.clone()),
+            ("POD", format!("{}:{}", self.pod, self.local.port())),
+            ("PROTOCOL", format!("{:?}", self.protocol).to_uppercase()),
+            ("PEER", peer(&self.peer_pod, self.peer)),
+            ("SENT", bytes(self.usage.bytes_sent)),
+            ("RECEIVED", bytes(self.usage.bytes_received)),
         ]
     }
 }

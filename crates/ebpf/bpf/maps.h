@@ -2,16 +2,7 @@
 // and a change needs a new version directory. Ports are in host byte order.
 #pragma once
 
-#include <linux/bpf.h>
-#include <stdbool.h>
-
-#include <bpf/bpf_endian.h>
-#include <bpf/bpf_helpers.h>
-
-// IPv6 or IPv4-mapped.
-struct address {
-	__u32 word[4];
-};
+#include "common.h"
 
 enum role {
 	ROLE_SPARE = 1,
@@ -168,15 +159,6 @@ struct port_set {
 	bool has[1 << 16];
 };
 
-#define MAP(name, map_type, flags, entries, key_type, value_type) \
-	struct {                                                  \
-		__uint(type, BPF_MAP_TYPE_##map_type);            \
-		__uint(map_flags, flags);                         \
-		__uint(max_entries, entries);                     \
-		__type(key, key_type);                            \
-		__type(value, value_type);                        \
-	} name SEC(".maps")
-
 MAP(tags, SK_STORAGE, BPF_F_NO_PREALLOC | BPF_F_CLONE, 0, int, struct tag);
 MAP(pods, HASH, BPF_F_NO_PREALLOC, 4096, __u64, struct pod);
 MAP(usages, HASH, BPF_F_NO_PREALLOC, 4096, __u64, struct usage);
@@ -205,12 +187,6 @@ MAP(shaped, ARRAY, 0, 1, __u32, __u32);
 // Marks a packet between two pods of one node, on its way from the boundary back to the shaper.
 #define HAIRPIN 0x686c0002
 
-static __always_inline void *only_entry(void *array)
-{
-	__u32 first = 0;
-	return bpf_map_lookup_elem(array, &first);
-}
-
 static __always_inline int refuse(int error)
 {
 	bpf_set_retval(-error);
@@ -221,32 +197,3 @@ static __always_inline struct tag *tag_of(void *sk)
 {
 	return bpf_sk_storage_get(&tags, sk, 0, 0);
 }
-
-static __always_inline struct address mapped(__u32 ipv4)
-{
-	return (struct address){ { 0, 0, bpf_htonl(0xffff), ipv4 } };
-}
-
-static __always_inline bool is_mapped(const struct address *a)
-{
-	return !a->word[0] && !a->word[1] && a->word[2] == bpf_htonl(0xffff);
-}
-
-static __always_inline bool same_address(const struct address *a, const struct address *b)
-{
-	return !((a->word[0] ^ b->word[0]) | (a->word[1] ^ b->word[1]) | (a->word[2] ^ b->word[2]) |
-		 (a->word[3] ^ b->word[3]));
-}
-
-// The verifier wants each word of a context read or written by its own instruction.
-#define READ_ADDRESS(field)                                                                  \
-	((struct address){ { *(volatile __u32 *)&(field)[0], *(volatile __u32 *)&(field)[1], \
-			     *(volatile __u32 *)&(field)[2], *(volatile __u32 *)&(field)[3] } })
-
-#define WRITE_ADDRESS(field, from)                               \
-	do {                                                     \
-		*(volatile __u32 *)&(field)[0] = (from).word[0]; \
-		*(volatile __u32 *)&(field)[1] = (from).word[1]; \
-		*(volatile __u32 *)&(field)[2] = (from).word[2]; \
-		*(volatile __u32 *)&(field)[3] = (from).word[3]; \
-	} while (0)

@@ -12,9 +12,6 @@
 
 #define LOOPBACK 1
 #define IP_DONT_FRAGMENT 0x4000
-#define IP_FRAGMENT 0x3fff
-
-typedef __u32 __attribute__((may_alias)) word_alias;
 
 // An IP header, and the eight bytes after it: all that an ICMP error is sure to quote.
 struct headers {
@@ -28,18 +25,6 @@ struct headers {
 	bool ipv6;
 	bool may_fragment;
 };
-
-// Copies whole words. Most headers lie where they can be read without a call.
-static __always_inline bool load(struct __sk_buff *skb, __u32 offset, void *to, const __u32 size)
-{
-	barrier_var(offset);
-	void *from = (void *)(long)skb->data + (offset & 0xff);
-	if (offset > 0xff || from + size > (void *)(long)skb->data_end)
-		return !bpf_skb_load_bytes(skb, offset, to, size);
-	for (__u32 word = 0; word < size / sizeof(__u32); word++)
-		((word_alias *)to)[word] = ((word_alias *)from)[word];
-	return true;
-}
 
 static __always_inline bool read_headers(struct __sk_buff *skb, __u32 offset, struct headers *headers)
 {
@@ -59,19 +44,14 @@ static __always_inline bool read_headers(struct __sk_buff *skb, __u32 offset, st
 		return true;
 	}
 	struct {
-		__be32 first;
-		__be16 length;
-		__u8 protocol;
-		__u8 hops;
-		struct address source;
-		struct address destination;
+		struct ipv6_header ip;
 		__be16 ports[2];
 	} start;
 	if (skb->protocol != bpf_htons(ETH_P_IPV6) || !load(skb, offset, &start, sizeof(start)))
 		return false;
 	*headers = (struct headers){
-		start.source, start.destination, { start.ports[0], start.ports[1] },
-		offset + sizeof(struct ipv6hdr), start.protocol, bpf_ntohl(start.first) >> 22 & 0x3f,
+		start.ip.source, start.ip.destination, { start.ports[0], start.ports[1] },
+		offset + sizeof(struct ipv6hdr), start.ip.protocol, bpf_ntohl(start.ip.first) >> 22 & 0x3f,
 		.ipv6 = true,
 	};
 	return true;

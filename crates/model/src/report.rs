@@ -20,6 +20,8 @@ pub enum Question {
     Pods(Filter),
     /// Answered by a list of [`Connection`].
     Connections(Filter),
+    /// Answered by a list of [`ShortcutFlow`].
+    Shortcuts(Filter),
     /// Asked of the client's node, and answered by an [`Explanation`] that lacks the servers' side.
     #[serde(rename = "departure")]
     ClientSide { pod: Filter, destination: SocketAddr, protocol: Protocol },
@@ -62,6 +64,9 @@ pub struct NodeStatus {
     pub overlay_ready: bool,
     /// Why new connections or new containers do not get the lane.
     pub lane_fault: Option<String>,
+    /// Whether the overlay's flows can take the shortcut.
+    #[serde(default)]
+    pub shortcut_ready: bool,
     /// Whether hostlane uses BPF LSM, which it never does. The field is part of the CLI's JSON.
     pub lsm: bool,
     pub controller_connected: bool,
@@ -113,6 +118,33 @@ pub struct PodStatus {
     /// `max_connections` is the quota in force, whether or not the pod lowered it.
     pub limits: Limits,
     pub lane: LaneUsage,
+    /// Since the node's router started.
+    #[serde(default)]
+    pub shortcut: ShortcutUsage,
+}
+
+/// Whole IP packets, which the pod's interface counts too.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ShortcutUsage {
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+}
+
+/// One pod's end of a flow that has lately taken the shortcut.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ShortcutFlow {
+    pub namespace: String,
+    pub pod: String,
+    pub node: String,
+    pub protocol: Protocol,
+    pub local: SocketAddr,
+    /// As the pod sees it, which for a Service is the ClusterIP.
+    pub peer: SocketAddr,
+    pub peer_pod: Option<String>,
+    #[serde(flatten)]
+    pub usage: ShortcutUsage,
 }
 
 /// Since the pod started.

@@ -15,6 +15,7 @@ pub struct PodNetwork {
 
 /// The name of the VXLAN device.
 pub const TUNNEL: &str = "hostlane.vx";
+pub const VNI: u32 = 26732;
 
 /// The node's end of the link to the lane's namespace.
 pub const LANE_LINK: &str = "hostlane.lane";

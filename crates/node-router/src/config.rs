@@ -55,6 +55,10 @@ pub struct Config {
     #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
     pub masquerade: bool,
 
+    /// Whether the overlay's established flows skip the node's network stack.
+    #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
+    pub shortcut: bool,
+
     /// The TCP ports that companions listen on, as FIRST-LAST.
     #[arg(long, default_value = "61000-64999", value_parser = parse_port_range)]
     pub lane_ports: RangeInclusive<u16>,

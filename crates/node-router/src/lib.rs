@@ -13,6 +13,7 @@ pub mod network;
 mod node_api;
 pub mod runtime;
 pub mod shaping;
+pub mod shortcut;
 pub mod snapshot;
 mod sysctl;
 pub mod tasks;

@@ -63,7 +63,7 @@ fn keep_accepting_advertisements() -> Result<()> {
     Ok(())
 }
 
-fn holds(path: &Path, value: &str) -> bool {
+pub fn holds(path: &Path, value: &str) -> bool {
     fs::read_to_string(path).is_ok_and(|present| present.trim() == value)
 }
 

@@ -42,7 +42,7 @@ pub async fn run(Options { dry_run, cni }: Options) -> Result<()> {
         lane::dismantle()
             .context("ending the lane")
             .and_then(|()| GuardPaths::remove().context("removing the guard")),
-        network::uninstall().await,
+        network::uninstall(&host::on_node(RUN_DIR)).await,
     ];
     let removed = folders.iter().map(|folder| install::remove_path(folder));
     outcomes.into_iter().chain(removed).fold(Ok(()), Result::and)?;

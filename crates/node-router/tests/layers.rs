@@ -4,8 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// From the bottom up.
-const ROUTER: &str = "config snapshot tasks sysctl netlink install controller_client flows shaping enforce network \
-    lane runtime inspect node_api uninstall daemon";
+const ROUTER: &str = "config snapshot tasks sysctl netlink install controller_client flows shaping shortcut \
+    enforce network lane runtime inspect node_api uninstall daemon";
 const LANE: &str = "random rules syn redirects keeper_client client server state handle namespace audit probe \
     session peer_api listener pod_stream pod_api setup prober report";
 

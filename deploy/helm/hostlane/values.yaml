@@ -22,6 +22,8 @@ overlay:
   mtu: 0
   # Whether traffic that leaves the cluster takes the node's address.
   masquerade: true
+  # Whether established flows skip the node's network stack.
+  shortcut: true
 
 lane:
   # The TCP ports that lane connections arrive on. Keep them clear of ephemeral ports and NodePorts.

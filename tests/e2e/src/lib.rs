@@ -5,6 +5,7 @@
 
 mod agent;
 pub mod api;
+mod chatter;
 pub mod cluster;
 mod command;
 mod compile;
@@ -18,13 +19,14 @@ mod release;
 mod wait;
 
 pub use agent::{ECHO, Module};
+pub use chatter::Chatter;
 pub use cluster::{Component, any_address, nodes};
 pub use command::{Output, helm, in_repository, kubectl, lab, shell};
 pub use compile::{compile_c, compile_go};
 pub use connection::{Accept, Connection, Counters, End, Outcome, Path, Target, assert_carried};
 pub use flood::{Flood, Reading};
 pub use namespace::{Namespace, Test};
-pub use node::{Inventory, Usage};
+pub use node::{Inventory, NODE, Usage};
 pub use ongoing::{Crowd, Held, Traffic, TrafficReport};
 pub use pod::{INTERCEPT, LAUNCHER, MODE, Pod, PodSpec, Process, TOOLBOX, node_shell, pod};
 pub use release::{Release, Undo};

@@ -11,7 +11,7 @@ use crate::pod::Pod;
 use crate::release::Undo;
 use crate::wait::{TIMEOUT, check, within};
 
-static NODE: Module = Module { name: "node", source: include_str!("agent/node.py"), imports: &[] };
+pub static NODE: Module = Module { name: "node", source: include_str!("agent/node.py"), imports: &[] };
 
 /// How many links, routes, records, map entries, descriptors and so on there are.
 pub type Inventory = BTreeMap<String, u64>;

@@ -26,6 +26,7 @@ mod revocation;
 mod scene;
 mod seccomp;
 mod services;
+mod shortcut;
 mod sockets;
 mod tenants;
 mod uninstall;

@@ -7,11 +7,16 @@ use hostlane_e2e::*;
 #[test]
 fn each_family_carries_pods_and_services_and_obeys_policy_on_both_paths() {
     let test = Test::start();
-    let spec =
-        json!({"selector": {"pod": "server"}, "ports": [{"port": 80}], "ipFamilyPolicy": "PreferDualStack"});
+    let ports = ["TCP", "UDP"].map(|it| json!({"name": it.to_lowercase(), "port": 80, "protocol": it}));
+    let spec = json!({"selector": {"pod": "server"}, "ports": ports, "ipFamilyPolicy": "PreferDualStack"});
     let cluster_ips = test.service("server", spec);
-    let [server, near, far, overlay] =
-        test.pods([pod("server").on(1), pod("near").on(1), pod("far"), pod("overlay").path(Path::Overlay)]);
+    let [server, near, far, overlay, shell] = test.pods([
+        pod("server").on(1),
+        pod("near").on(1),
+        pod("far"),
+        pod("overlay").path(Path::Overlay),
+        node_shell(0),
+    ]);
     let clients = [(&near, Path::Lane), (&far, Path::Lane), (&overlay, Path::Overlay)];
     server.serve(80);
     let families = nodes()[0].pod_subnets.len();
@@ -33,6 +38,10 @@ fn each_family_carries_pods_and_services_and_obeys_policy_on_both_paths() {
             Held::open(client, &server, direct, path)
         };
         held.push((direct, in_parallel(clients, open)));
+        in_parallel([direct, SocketAddr::new(cluster_ip, 80)], |dialled| {
+            Chatter::udp(&overlay, dialled).await_shortcut(&shell);
+            Chatter::start(&overlay, dialled).await_shortcut(&shell);
+        });
     }
 
     // Shut out one family after the other: a block of one says nothing of the other.

@@ -21,7 +21,7 @@ fn rate_during(floods: &[Flood], work: impl FnOnce()) -> f64 {
 }
 
 #[track_caller]
-fn await_rate(floods: &[Flood], megabits: f64) {
+pub fn await_rate(floods: &[Flood], megabits: f64) {
     eventually(&format!("a rate of {megabits} Mbit/s"), || {
         let rate = rate_during(floods, || {});
         check((0.8..1.06).contains(&(rate / megabits)), rate)
@@ -30,11 +30,11 @@ fn await_rate(floods: &[Flood], megabits: f64) {
 
 /// Whatever shaping has put on a node.
 fn traces(shell: &Pod) -> String {
-    // The qdisc on a pod's link also holds the failsafe, so there only the shaper's filter counts.
-    shell.sh("{ ip link; tc qdisc | grep -v 'dev hlv'; \
-              for link in $(ls /sys/class/net | grep ^hlv); do tc filter show dev $link ingress; tc filter show dev $link egress; done; \
+    // Other qdiscs also hold the failsafe or the shortcut, so there only the shaper's filter counts.
+    shell.sh("{ ip link; tc qdisc show dev lo; \
+              for link in $(ls /sys/class/net); do tc filter show dev $link ingress; tc filter show dev $link egress; done; \
               ls -R /proc/1/root/sys/fs/bpf/hostlane; nft list chain inet hostlane mark_pods; } \
-              | grep -E 'ifb|clsact|pace_new|dscp' || true")
+              | grep -E 'ifb|clsact|pref 2 |pace_new|dscp' || true")
 }
 
 #[test]
@@ -107,13 +107,14 @@ fn a_pod_whose_limit_cannot_be_enforced_on_the_lane_is_limited_on_the_overlay() 
     let [unlimited, spared] =
         [&client, &neighbour].map(|from| Held::open(from, &server, server.at(80), Path::Lane));
     // It takes the place of the qdisc that the filters need.
-    shell.sh("tc qdisc add dev eth0 ingress");
+    shell.sh("tc qdisc del dev eth0 clsact; tc qdisc add dev eth0 ingress");
     let obstacle = Undo::by(|| drop(shell.sh("tc qdisc del dev eth0 ingress")));
     client.annotate(EGRESS, Some("20M"));
     unlimited.assert_cut();
     spared.assert_alive();
     test.await_event("client", &["bandwidth limit"]);
     assert!(test.await_check(0, "limits", "warn").contains("eth0"));
+    assert!(test.await_check(0, "shortcut", "warn").contains("eth0"));
     let flood = [Flood::start(&client, &server, 80, Path::Overlay, 2)];
     await_rate(&flood, 20.0);
     flood.into_iter().for_each(Flood::stop);

@@ -22,7 +22,7 @@ fn cuts(forbid: impl Fn(&Test, &Namespace, &[Pod])) {
     test.label("club", Some("member"));
     guests.label("club", Some("member"));
     test.policy("members-only", members_only());
-    let [server, bystander] = test.pods([pod("server").on(1), member("bystander")]);
+    let [server, bystander, shell] = test.pods([pod("server").on(1), member("bystander"), node_shell(1)]);
     let clients = guests.pods(
         kinds.map(|(path, node)| member(&format!("{path:?}-{node}").to_lowercase()).on(node).path(path)),
     );
@@ -33,9 +33,12 @@ fn cuts(forbid: impl Fn(&Test, &Namespace, &[Pod])) {
     let innocent = Held::open(&bystander, &server, server.at(80), Path::Lane);
     let traffic = Traffic::start(&bystander, server.at(80), Path::Lane);
     doomed.iter().for_each(Held::assert_alive);
+    let datagrams = in_parallel(&clients[2..], |client| Chatter::udp(client, server.at(80)));
+    in_parallel(&datagrams, |flow| flow.await_shortcut(&shell));
 
     forbid(&test, &guests, &clients);
     doomed.iter().for_each(Held::assert_cut);
+    in_parallel(&datagrams, Chatter::await_silence);
     in_parallel(&clients, |client| client.await_failure(server.at(80), "ETIMEDOUT"));
     innocent.assert_alive();
     traffic.assert_undisturbed();

@@ -43,16 +43,18 @@ impl Scene {
     }
 
     /// Runs `fault` under traffic, and returns the lane client's report. Whatever the fault, no long
-    /// connection may break, the stranger never gets in, the lane returns with no pod restarted, and
-    /// connections from before the fault can still be revoked.
+    /// connection may break, the stranger never gets in, the lane and the shortcut return with no pod
+    /// restarted, and connections from before the fault can still be revoked.
     pub fn survive(&self, fault: impl FnOnce()) -> TrafficReport {
         let address = self.server.at(80);
         let clients = [(&self.client, Path::Lane), (&self.opted_out, Path::Overlay)];
         let held = clients.map(|(client, path)| Held::open(client, &self.server, address, path));
         let traffic = clients.map(|(client, path)| Traffic::start(client, address, path));
         let intrusion = Traffic::short(&self.stranger, Target::hasty(address));
+        let datagrams = Chatter::udp(&self.opted_out, address);
 
         fault();
+        datagrams.await_shortcut(&self.shells[0]);
         self.client.await_path(address, Path::Lane);
         self.client.assert_transfer(address, Path::Lane);
         held.iter().for_each(Held::assert_alive);
@@ -62,6 +64,7 @@ impl Scene {
 
         self.shut_out(&["stranger", "client", "opted-out"]);
         held.iter().for_each(Held::assert_cut);
+        datagrams.await_silence();
         self.shut_out(&["stranger"]);
         TrafficReport { failed: [lane.failed, overlay.failed].concat(), ..lane }
     }

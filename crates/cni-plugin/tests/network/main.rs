@@ -1,6 +1,7 @@
 //! The CNI plugin and the router's overlay together, on the real kernel with no cluster.
 //!
-//! Each node and pod is a set of namespaces that ends with its test. Needs root, `ip`, `nft` and `iptables-nft`.
+//! Each node and pod is a set of namespaces that ends with its test. Needs root, `ip`, `nft`, `iptables-nft`
+//! and `ethtool`.
 
 mod cluster;
 mod namespace;
@@ -9,3 +10,4 @@ mod plugin;
 mod policy;
 mod probe;
 mod router;
+mod shortcut;

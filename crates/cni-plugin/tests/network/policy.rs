@@ -19,6 +19,7 @@ use crate::cluster::{Cluster, FAMILIES, OUTSIDE, Pod, underlay};
 use crate::namespace::{Namespace, TIMEOUT, eventually};
 use crate::overlay::two_pods;
 use crate::probe::{Probe, Servers};
+use crate::shortcut::LAPSE;
 
 const PROTOCOLS: [Protocol; 3] = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp];
 const PORTS: [u16; 3] = [80, 81, 90];
@@ -202,6 +203,7 @@ fn a_connection_that_has_lost_data_to_the_new_rules_is_reset_at_the_other_end_to
         let mut ends = [client, listener.accept().unwrap().0];
         let lose = "table ip lossy { chain c { type filter hook forward priority 0; tcp flags psh drop; }; }";
         cluster.nodes[node].host.sh(&format!("nft '{lose}'"));
+        std::thread::sleep(LAPSE);
         ends[node].write_all(b"lost").unwrap();
         isolate(&cluster, &pods[node], direction, Vec::new());
         for mut end in ends {

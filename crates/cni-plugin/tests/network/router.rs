@@ -99,7 +99,7 @@ impl Router {
     /// Call it inside the node's namespaces.
     pub fn uninstall(self) {
         drop(self.runtime);
-        Runtime::new().unwrap().block_on(network::uninstall()).unwrap();
+        Runtime::new().unwrap().block_on(network::uninstall(&Paths::default().run)).unwrap();
         hostlane_router::install::remove(&self.config.cni).unwrap();
     }
 }

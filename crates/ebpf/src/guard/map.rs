@@ -42,7 +42,7 @@ pub type Opener<'a> = &'a dyn Fn(&str, [usize; 2]) -> io::Result<Box<dyn Store>>
 pub struct Map<K, V>(Box<dyn Store>, PhantomData<fn(K) -> V>);
 
 impl<K: Record, V: Record> Map<K, V> {
-    pub(super) fn open(opener: Opener<'_>, name: &str) -> io::Result<Self> {
+    pub(crate) fn open(opener: Opener<'_>, name: &str) -> io::Result<Self> {
         Ok(Self(opener(name, [size_of::<K>(), size_of::<V>()])?, PhantomData))
     }
 

@@ -19,6 +19,7 @@ macro_rules! records {
         pub struct $name $body
     )*};
 }
+pub(crate) use records;
 
 records! {
     pub struct Tag {

@@ -1,4 +1,4 @@
-//! The Rust records against the C structures, as the compiler describes those in the guard's BTF.
+//! The Rust records against the C structures, as the compiler describes those in each object's BTF.
 
 use std::mem::offset_of;
 
@@ -10,7 +10,7 @@ use libbpf_rs::btf::types::{MemberAttr, Struct};
 /// The name of each field, and its offset in bytes.
 fn fields_in_c(btf: &Btf<'_>, name: &str) -> Vec<(String, usize)> {
     let structure = btf.type_by_kind::<Struct<'_>>().find(|it| it.name().is_some_and(|own| own == name));
-    let structure = structure.unwrap_or_else(|| panic!("the guard has no struct {name}"));
+    let structure = structure.unwrap_or_else(|| panic!("there is no struct {name}"));
     let fields = structure.iter().map(|field| {
         let MemberAttr::Normal { offset } = field.attr else { panic!("{name} has a bit field") };
         (field.name.unwrap().to_string_lossy().into_owned(), offset as usize / 8)
@@ -18,16 +18,20 @@ fn fields_in_c(btf: &Btf<'_>, name: &str) -> Vec<(String, usize)> {
     fields.collect()
 }
 
-#[test]
-fn every_field_lies_where_the_guard_has_it() {
-    let btf = Btf::from_raw("guard", OBJECT).unwrap().unwrap();
-    macro_rules! compare {
-        ($($c:ident $rust:ident: $($field:ident)*;)*) => {$(
+macro_rules! compare {
+    ($object:expr; $($c:ident $rust:ident: $($field:ident)*;)*) => {
+        let btf = Btf::from_raw("object", $object).unwrap().unwrap();
+        $(
             let in_rust = [$((stringify!($field).to_owned(), offset_of!($rust, $field))),*];
             assert_eq!(fields_in_c(&btf, stringify!($c)), in_rust);
-        )*};
-    }
+        )*
+    };
+}
+
+#[test]
+fn every_field_lies_where_the_guard_has_it() {
     compare! {
+        OBJECT;
         tag Tag: sandbox port_id ticket local peer peer_pod local_port peer_port peer_pod_port role slot reserved shadow;
         pod Pod: max_connections time_waits;
         namespace Namespace: cookie id link inner_link reserved;
@@ -41,5 +45,19 @@ fn every_field_lies_where_the_guard_has_it() {
         route Route: lease ticket own_node node pod lane_port pod_port reserved;
         ticket Ticket: port_id client_node client server;
         lane_port LanePort: id sandbox bound port slots ipv6 ipv6_only;
+    }
+}
+
+#[test]
+fn every_field_lies_where_the_shortcut_has_it() {
+    use hostlane_ebpf::shortcut::{Entry, OBJECT, Origin, Outcome, Settings, Tuple, Usage};
+    compare! {
+        OBJECT;
+        settings Settings: generation seed tcp_timeout vni port reserved;
+        tuple Tuple: source destination ports protocol ipv6 hops dscp;
+        origin Origin: source destination link;
+        outcome Outcome: tuple wrapping link priority mark tunnel_size skips_link;
+        entry Entry: lock nonce longest tuple origin outcome generation began bytes has_left is_proven is_closed reserved;
+        usage Usage: sent received;
     }
 }

@@ -10,7 +10,7 @@ use hostlane_ebpf::failsafe::Filters;
 use hostlane_model::sandbox::{Sandbox, SandboxId};
 use nix::net::if_::if_nametoindex;
 
-use crate::netlink::tc::{Hook, Tc};
+use crate::netlink::tc::{Hook, Place, Tc};
 use crate::snapshot::Snapshot;
 use crate::sysctl;
 
@@ -36,8 +36,9 @@ impl Failsafe {
                 continue;
             };
             let hooks = [(Hook::Ingress, &filters.from_pod), (Hook::Egress, &filters.to_pod)];
-            let attached =
-                hooks.into_iter().try_for_each(|(hook, filter)| tc.attach_first(link, hook, filter));
+            let attached = hooks
+                .into_iter()
+                .try_for_each(|(hook, filter)| tc.attach_direct(link, hook, Place::Failsafe, filter));
             let attached = attached.context("attaching its filters to a pod's link");
             match attached.and_then(|()| sysctl::drop_unicast_in_broadcast(&name)) {
                 Ok(()) => _ = self.guarded.insert(*id, sandbox.clone()),

@@ -22,6 +22,7 @@ use self::revoker::Revoker;
 use crate::config::Config;
 use crate::flows::Flows;
 use crate::netlink::watch::Subscription;
+use crate::shortcut::Shortcut;
 use crate::snapshot::{Snapshot, Snapshots};
 use crate::tasks::Tasks;
 
@@ -44,6 +45,7 @@ pub struct Enforced {
 pub fn start(
     config: Arc<Config>,
     snapshots: Snapshots,
+    shortcut: Shortcut,
     flows: Flows,
     tasks: &Tasks,
 ) -> Result<watch::Receiver<Enforced>> {
@@ -53,6 +55,7 @@ pub fn start(
         config,
         firewall: Firewall::open().context("opening nftables")?,
         failsafe: Failsafe::default(),
+        shortcut,
         revoker: Revoker::start(conntrack::OverlaySockets(flows.clone()), snapshots.clone(), tasks),
         enforced: Enforced::default(),
         suspects_other_tables: true,
@@ -66,6 +69,7 @@ struct Enforcer {
     config: Arc<Config>,
     firewall: Firewall,
     failsafe: Failsafe,
+    shortcut: Shortcut,
     revoker: Revoker<()>,
     enforced: Enforced,
     suspects_other_tables: bool,
@@ -111,11 +115,12 @@ impl Enforcer {
     fn enforce(&mut self, snapshot: Arc<Snapshot>) -> Result<()> {
         if !self.firewall.is_intact() || snapshot.differs_beyond_services(&self.enforced.snapshot) {
             let may_forbid = self.firewall.apply(&self.config, &snapshot);
+            let voided = self.shortcut.void();
             // Sockets can be destroyed even when the rules cannot be changed.
             if !matches!(may_forbid, Ok(false)) {
                 self.revoker.wake(());
             }
-            may_forbid?;
+            may_forbid.and(voided)?;
         }
         let fault = self.failsafe.reconcile(&snapshot).err().map(|error| format!("{error:#}"));
         if fault.is_some() && fault != self.enforced.failsafe_fault {

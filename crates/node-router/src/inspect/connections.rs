@@ -1,4 +1,4 @@
-//! Pods' TCP connections on both paths, as the kernel lists them.
+//! Pods' TCP connections on both paths, and their flows on the shortcut, as the kernel lists them.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
@@ -8,11 +8,12 @@ use futures::{StreamExt, stream};
 use hostlane_ebpf::guard::{self, LaneSocket, records};
 use hostlane_kernel::diag::{SocketDiag, TcpConnection};
 use hostlane_kernel::{host, netns};
-use hostlane_model::report::{Connection, Filter, Path, Role};
+use hostlane_model::report::{Connection, Filter, Path, Role, ShortcutFlow};
 use hostlane_model::sandbox::PodRef;
 use tokio::runtime::Handle;
 
 use super::router::{Router, selected};
+use crate::shortcut::Flow;
 use crate::snapshot::Snapshot;
 
 const CONCURRENT_LOOKUPS: usize = 32;
@@ -20,12 +21,22 @@ const CONCURRENT_LOOKUPS: usize = 32;
 pub fn list(router: &Router, filter: &Filter) -> io::Result<Vec<Connection>> {
     let snapshot = &*router.snapshot();
     let mut connections = from_kernel(snapshot, filter)?;
-    let peers: BTreeSet<_> = connections.iter().map(|connection| connection.peer.ip()).collect();
-    let lookups = stream::iter(peers).map(async |peer| (peer, name_of(router, snapshot, peer).await));
-    let names: HashMap<_, _> =
-        Handle::current().block_on(lookups.buffer_unordered(CONCURRENT_LOOKUPS).collect());
+    let names = names_of(router, snapshot, connections.iter().map(|it| it.peer.ip()).collect());
     connections.iter_mut().for_each(|connection| connection.peer_pod = names[&connection.peer.ip()].clone());
     Ok(connections)
+}
+
+pub fn on_shortcut(router: &Router, filter: &Filter) -> Vec<ShortcutFlow> {
+    let (snapshot, mut flows) = (&*router.snapshot(), router.network.shortcut.flows());
+    let pods: BTreeMap<_, _> = selected(snapshot, filter).map(|(it, pod)| (it.id(), pod)).collect();
+    flows.retain(|flow, _| pods.contains_key(&flow.sandbox));
+    let names = names_of(router, snapshot, flows.keys().map(|flow| flow.peer.ip()).collect());
+    let describe = |(Flow { sandbox, protocol, local, peer }, usage)| {
+        let PodRef { namespace, name: pod, .. } = pods[&sandbox].clone();
+        let (node, peer_pod) = (snapshot.node_name.clone(), names[&peer.ip()].clone());
+        ShortcutFlow { namespace, pod, node, protocol, local, peer, peer_pod, usage }
+    };
+    flows.into_iter().map(describe).collect()
 }
 
 pub fn lane_connections() -> io::Result<Vec<LaneSocket>> {
@@ -33,6 +44,15 @@ pub fn lane_connections() -> io::Result<Vec<LaneSocket>> {
     let mut sockets = guard::lane_sockets(&host::pins(), &mut diag)?;
     sockets.retain(|it| [records::Role::CLIENT, records::Role::SERVER].contains(&it.tag.role));
     Ok(sockets)
+}
+
+fn names_of(
+    router: &Router,
+    snapshot: &Snapshot,
+    peers: BTreeSet<IpAddr>,
+) -> HashMap<IpAddr, Option<String>> {
+    let lookups = stream::iter(peers).map(async |peer| (peer, name_of(router, snapshot, peer).await));
+    Handle::current().block_on(lookups.buffer_unordered(CONCURRENT_LOOKUPS).collect())
 }
 
 async fn name_of(router: &Router, snapshot: &Snapshot, address: IpAddr) -> Option<String> {

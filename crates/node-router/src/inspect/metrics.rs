@@ -84,6 +84,7 @@ fn encode_node(scrape: &mut Scrape<'_>, router: &Router) -> fmt::Result {
         "Whether new pods and connections get the lane",
         status.lane_fault.is_none().into(),
     )?;
+    scrape.gauge("shortcut_ready", "Whether the overlay has its shortcut", status.shortcut_ready.into())?;
     scrape.gauge(
         "controller_connected",
         "Whether policy is being kept current",
@@ -124,6 +125,14 @@ fn encode_pods(scrape: &mut Scrape<'_>, pods: &[&PodStatus]) -> fmt::Result {
         [("egress", Some(pod.lane.bytes_sent)), ("ingress", Some(pod.lane.bytes_received))]
     });
     scrape.counters("pod_lane_bytes", "Payload on the lane, which the kubelet does not count", bytes)?;
+    let bytes = split(pods, "direction", |PodStatus { shortcut, .. }| {
+        [("egress", Some(shortcut.bytes_sent)), ("ingress", Some(shortcut.bytes_received))]
+    });
+    scrape.counters(
+        "pod_shortcut_bytes",
+        "The part of the pod's overlay traffic that took the shortcut",
+        bytes,
+    )?;
     let limits = split(pods, "limit", |PodStatus { limits, .. }| {
         [
             ("egress-bandwidth", limits.egress_bandwidth),

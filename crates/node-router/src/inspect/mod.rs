@@ -47,6 +47,7 @@ pub async fn answer(router: Arc<Router>, question: &str) -> anyhow::Result<Strin
         Ok(match question {
             Question::Status => to_string(&[node::status(&router)]),
             Question::Connections(filter) => to_string(&connections::list(&router, &filter)?),
+            Question::Shortcuts(filter) => to_string(&connections::on_shortcut(&router, &filter)),
             Question::Check => to_string(&node::checks(&router)),
             Question::Pods(filter) => {
                 to_string(&Vec::from_iter(pods::with_advice(&router, &filter)?.into_values()))

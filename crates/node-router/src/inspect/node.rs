@@ -23,6 +23,7 @@ pub fn status(router: &Router) -> NodeStatus {
         version: env!("CARGO_PKG_VERSION").into(),
         overlay_ready: router.network.is_ready(),
         lane_fault,
+        shortcut_ready: router.has_shortcut(),
         lsm: false,
         controller_connected: router.inputs.controller.connected(),
         generation: snapshot.generation,
@@ -94,6 +95,11 @@ pub fn checks(router: &Router) -> Vec<Check> {
             fault.as_ref().map(|it| format!("limited pods stay on the overlay: {}", it.cause)),
         ),
     };
+    let shortcut = match router.inputs.config.shortcut {
+        true => "the overlay's established flows skip the node's network stack",
+        false => "turned off",
+    };
+    let no_shortcut = router.network.shortcut.fault().map(|cause| format!("the overlay is slower: {cause}"));
     checks.extend([
         check("ports", "the lane's ports are clear of ephemeral ports", Outcome::Warn, clash.as_deref()),
         check(
@@ -102,6 +108,7 @@ pub fn checks(router: &Router) -> Vec<Check> {
             Outcome::Fail,
             unless(status.overlay_ready, no_overlay),
         ),
+        check("shortcut", shortcut, Outcome::Warn, no_shortcut.as_deref()),
         check("controller", "connected", Outcome::Fail, unless(status.controller_connected, &no_controller)),
         check("links", "every pod has its link", Outcome::Fail, lost.as_deref()),
         check(

@@ -15,7 +15,7 @@ use super::router::{Router, selected};
 /// From memory, and so without the bytes of connections that are still open.
 pub fn statuses(router: &Router, filter: &Filter) -> BTreeMap<SandboxId, PodStatus> {
     let mut reports = router.lane_report().pods;
-    let snapshot = router.snapshot();
+    let (snapshot, shortcuts) = (router.snapshot(), router.network.shortcut.usages());
     let statuses = selected(&snapshot, filter).map(|(sandbox, pod)| {
         let known = snapshot.pod_of(sandbox);
         let mut status = PodStatus {
@@ -31,6 +31,7 @@ pub fn statuses(router: &Router, filter: &Filter) -> BTreeMap<SandboxId, PodStat
             policies: known.iter().flat_map(|pod| &pod.policies).map(ToString::to_string).collect(),
             limits: known.map(|pod| pod.limits).unwrap_or_default(),
             lane: LaneUsage::default(),
+            shortcut: shortcuts.get(&sandbox.id()).copied().unwrap_or_default(),
         };
         if let Some(report) = reports.remove(&sandbox.id()) {
             (status.path, status.reason) = (Path::unless(report.ineligible), report.ineligible);
@@ -71,10 +72,13 @@ pub fn with_advice(router: &Router, filter: &Filter) -> io::Result<BTreeMap<Sand
         let snapshot = router.snapshot();
         let candidate = |(sandbox, _): (&Arc<Sandbox>, _)| {
             let report = reports.get(&sandbox.id()).filter(|report| report.ineligible.is_none())?;
-            let remedy = match (&report.facts.launch_failure, snapshot.pod_of(sandbox)?.seccomp) {
+            let pod = snapshot.pod_of(sandbox)?;
+            let remedy = match (&report.facts.launch_failure, pod.seccomp) {
                 (Some(failure), _) => failure,
                 _ if report.filters > 0 => return None,
                 (None, true) => "restart the pod, on containerd 2.2 or later",
+                // Over the shortcut it is nearly as fast, and connects sooner.
+                (None, false) if router.has_shortcut() && !pod.limits.has_total_bandwidth() => return None,
                 (None, false) => "annotate the pod hostlane.io/intercept=seccomp, and restart it",
             };
             Some((sandbox.clone(), format!("a Go or static program is on the overlay: {remedy}")))

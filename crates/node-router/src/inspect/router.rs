@@ -32,6 +32,10 @@ impl Router {
         self.lane.borrow().as_ref().ok().map(|running| running.lane.clone())
     }
 
+    pub(super) fn has_shortcut(&self) -> bool {
+        self.inputs.config.shortcut && self.network.is_ready() && self.network.shortcut.fault().is_none()
+    }
+
     pub(super) fn lane_report(&self) -> Report {
         let failure = || Report { fault: self.lane.borrow().as_ref().err().cloned(), ..Report::default() };
         self.lane().map_or_else(failure, |lane| lane.report())

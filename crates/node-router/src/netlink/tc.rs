@@ -1,4 +1,4 @@
-//! The few traffic-control requests that shaping and the failsafe need.
+//! The few traffic-control requests that shaping, the shortcut and the failsafe need.
 
 use std::collections::HashMap;
 use std::io;
@@ -19,10 +19,6 @@ use super::find;
 /// The handle of the HTB qdisc, and so the upper half of each class.
 pub const HTB: u32 = 0x686c_0000;
 const ROOT: u32 = 0xffff_ffff;
-/// Early, since another program's filter may end the chain; but 1 is what they all take by default.
-const SHAPER_PRIORITY: u32 = 2;
-/// Only on the links of pods. A packet that has been shaped meets no later filter.
-const FIRST_PRIORITY: u32 = 1;
 const FILTER_HANDLE: u32 = 0x686c;
 
 /// How much a class may send at once after a pause, and make up after a late timer.
@@ -42,6 +38,17 @@ const TC_LINKLAYER_ETHERNET: u8 = 1;
 pub enum Hook {
     Ingress = 0xffff_fff2,
     Egress = 0xffff_fff3,
+}
+
+/// The priorities of hostlane's filters. Those of one hook run in this order.
+#[derive(Clone, Copy)]
+pub enum Place {
+    /// Only on the links of pods. A packet that has been shaped meets no later filter.
+    Failsafe = 1,
+    /// Early, since another program's filter may end the chain; but 1 is what they all take by default.
+    Shaper = 2,
+    /// Last, so that every other filter still sees every packet.
+    Shortcut = 0xfff0,
 }
 
 /// Its calls block.
@@ -106,19 +113,13 @@ impl Tc {
         action.attributes =
             vec![TcActionAttribute::Kind("mirred".into()), TcActionAttribute::Options(options)];
         let action = TcFilterBpfOption::Other(DefaultNla::new(TCA_BPF_ACT, emitted(&action)));
-        self.add_filter(link, filter(link, hook, SHAPER_PRIORITY), classifier, action)
+        self.add_filter(link, filter(link, hook, Place::Shaper), classifier, action)
     }
 
-    /// Has `program` pass or drop each packet, ahead of the shaper.
-    pub fn attach_first(&self, link: u32, hook: Hook, program: &OwnedFd) -> io::Result<()> {
+    /// Has `program` pass, drop or redirect each packet by itself.
+    pub fn attach_direct(&self, link: u32, hook: Hook, place: Place, program: &OwnedFd) -> io::Result<()> {
         let action = TcFilterBpfOption::Flags(TcBpfFlags::DirectAction);
-        self.add_filter(link, filter(link, hook, FIRST_PRIORITY), program, action)
-    }
-
-    /// As [`Self::attach`], for a program that redirects packets by itself.
-    pub fn attach_direct(&self, link: u32, hook: Hook, program: &OwnedFd) -> io::Result<()> {
-        let action = TcFilterBpfOption::Flags(TcBpfFlags::DirectAction);
-        self.add_filter(link, filter(link, hook, SHAPER_PRIORITY), program, action)
+        self.add_filter(link, filter(link, hook, place), program, action)
     }
 
     fn add_filter(
@@ -135,9 +136,9 @@ impl Tc {
         self.change(NewTrafficFilter(filter), NLM_F_CREATE | NLM_F_REPLACE)
     }
 
-    /// Removes the shaper's filter if it is there, and the qdisc if that held nothing else.
-    pub fn detach(&self, link: u32, hook: Hook) -> io::Result<()> {
-        if self.change(DelTrafficFilter(filter(link, hook, SHAPER_PRIORITY)), 0).is_err() {
+    /// Removes the filter if it is there, and the qdisc if that held nothing else.
+    pub fn detach(&self, link: u32, hook: Hook, place: Place) -> io::Result<()> {
+        if self.change(DelTrafficFilter(filter(link, hook, place)), 0).is_err() {
             return Ok(());
         }
         for hook in [Hook::Ingress, Hook::Egress] {
@@ -165,9 +166,9 @@ fn clsact(link: u32) -> TcMessage {
     message(link, 0xffff_0000, 0xffff_fff1, vec![TcAttribute::Kind("clsact".into())])
 }
 
-fn filter(link: u32, hook: Hook, priority: u32) -> TcMessage {
+fn filter(link: u32, hook: Hook, place: Place) -> TcMessage {
     let mut filter = message(link, FILTER_HANDLE, hook as u32, vec![TcAttribute::Kind("bpf".into())]);
-    filter.header.info = priority << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
+    filter.header.info = (place as u32) << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
     filter
 }
 

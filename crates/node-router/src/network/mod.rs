@@ -5,11 +5,13 @@ mod routes;
 mod topology;
 mod vxlan;
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use hostlane_model::wiring::PodNetwork;
 use tokio::sync::watch;
+use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep_until};
 
 use self::conflist::Conflist;
@@ -19,13 +21,17 @@ use crate::enforce::{self, Enforced, INSPECTION, RETRY, firewall};
 use crate::flows::Flows;
 use crate::netlink::watch::Subscription;
 use crate::shaping::{self, Shaping};
+use crate::shortcut::{self, Shortcut};
 use crate::snapshot::{Snapshot, Snapshots};
 use crate::sysctl;
 use crate::tasks::Tasks;
 
 /// What the firewall and the network together have made of the snapshots.
 #[derive(Clone)]
-pub struct Status(watch::Receiver<Option<Enforced>>);
+pub struct Status {
+    enforced: watch::Receiver<Option<Enforced>>,
+    pub shortcut: Shortcut,
+}
 
 /// Works in the network namespace of the runtime's threads.
 pub fn start(
@@ -36,19 +42,20 @@ pub fn start(
     tasks: &Tasks,
 ) -> Result<Status> {
     let changes = Subscription::to_routes().context("watching the node's routes")?;
+    let shortcut = Shortcut::default();
     // Following the firewall, it makes a pod reachable only once its policy holds.
-    let enforced = enforce::start(config.clone(), snapshots, flows, tasks)?;
-    let network =
-        Network { config, shaping, netlink: connect()?, conflist: Conflist::default(), wired: None };
+    let enforced = enforce::start(config.clone(), snapshots, shortcut.clone(), flows, tasks)?;
+    let (netlink, conflist) = (connect()?, Conflist::default());
+    let network = Network { config, shaping, shortcut: shortcut.clone(), netlink, conflist, wired: None };
     let (status, statuses) = watch::channel(None);
     tasks.spawn("network", network.run(enforced, changes, status));
-    Ok(Status(statuses))
+    Ok(Status { enforced: statuses, shortcut })
 }
 
 impl Status {
     /// Resolves once the kernel holds that revision or a later one, or has refused it.
     pub async fn applied(&self, revision: u64) -> Result<()> {
-        let mut statuses = self.0.clone();
+        let mut statuses = self.enforced.clone();
         let status =
             statuses.wait_for(|status| status.as_ref().is_some_and(|it| it.revision >= revision)).await?;
         status.as_ref().and_then(|it| it.failure.clone()).map_or(Ok(()), |cause| Err(anyhow!(cause)))
@@ -56,21 +63,24 @@ impl Status {
 
     /// Whether the node can take pods.
     pub fn is_ready(&self) -> bool {
-        self.0.borrow().as_ref().is_some_and(|status| status.failure.is_none())
+        self.enforced.borrow().as_ref().is_some_and(|status| status.failure.is_none())
     }
 
     pub fn failsafe_fault(&self) -> Option<String> {
-        self.0.borrow().as_ref()?.failsafe_fault.clone()
+        self.enforced.borrow().as_ref()?.failsafe_fault.clone()
     }
 }
 
 /// Removes all that it can, and reports the first failure. Forwarding stays on: others may rely on it.
-pub async fn uninstall() -> Result<()> {
+pub async fn uninstall(run: &Path) -> Result<()> {
     let netlink = connect()?;
     let links = vxlan::links(&netlink).await?;
     // Links first, so that no pod is left connected and unfiltered.
     let unwired = routes::remove(&netlink, &links).await;
-    unwired.and(shaping::remove(&netlink, &links).await).and(firewall::remove())
+    unwired
+        .and(shaping::remove(&netlink, &links).await)
+        .and(shortcut::remove(&links, run))
+        .and(firewall::remove())
 }
 
 fn connect() -> Result<rtnetlink::Handle> {
@@ -82,6 +92,7 @@ fn connect() -> Result<rtnetlink::Handle> {
 struct Network {
     config: Arc<Config>,
     shaping: Shaping,
+    shortcut: Shortcut,
     netlink: rtnetlink::Handle,
     conflist: Conflist,
     /// What the kernel is known to hold.
@@ -100,7 +111,10 @@ impl Network {
             tokio::select! {
                 Ok(()) = enforced.changed() => {}
                 _ = changes.next() => self.wired = None,
-                () = sleep_until(due) => (self.wired, due) = (None, Instant::now() + INSPECTION),
+                () = sleep_until(due) => {
+                    self.shortcut.doubt();
+                    (self.wired, due) = (None, Instant::now() + INSPECTION);
+                }
             }
             let mut status = enforced.borrow_and_update().clone();
             if status.snapshot.generation.is_none() {
@@ -130,6 +144,8 @@ impl Network {
         let links = vxlan::links(&self.netlink).await?;
         let device = vxlan::ensure(&self.netlink, &self.config, topology, &links).await?;
         self.shaping.reconcile(&self.netlink, &topology.limited, &device.carriers, &links).await;
+        let pods = Vec::from_iter(topology.pods.iter().map(|(id, _)| *id));
+        block_in_place(|| self.shortcut.reconcile(&self.config, &pods, &device.carriers, &links));
         routes::reconcile(&self.netlink, topology, device.index, &links).await?;
         let network = PodNetwork { ranges: topology.ranges.clone(), mtu: device.mtu };
         self.conflist.reconcile(&self.config.cni, &network)

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
 use hostlane_model::address::tunnel_address;
-use hostlane_model::wiring::{MIN_IPV6_MTU, TUNNEL};
+use hostlane_model::wiring::{MIN_IPV6_MTU, TUNNEL, VNI};
 use ipnet::IpNet;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope};
 use rtnetlink::packet_route::link::{InfoData, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage};
@@ -19,7 +19,6 @@ use crate::netlink::{Links, find};
 use crate::shaping::Carriers;
 use crate::sysctl;
 
-const VNI: u32 = 26732;
 /// Inner Ethernet, VXLAN and UDP.
 const HEADERS: u32 = 14 + 8 + 8;
 /// The most that VXLAN over either family allows.

@@ -24,7 +24,7 @@ use rtnetlink::{Handle, LinkIfb, LinkUnspec};
 use tokio::sync::watch;
 
 pub use self::usage::Meter;
-use crate::netlink::tc::{HTB, Hook, Tc};
+use crate::netlink::tc::{HTB, Hook, Place, Tc};
 use crate::netlink::{LOOPBACK, Links};
 
 const DEVICE: &str = "hostlane.ifb";
@@ -47,12 +47,21 @@ pub struct ShapingFault {
     pub on_overlay: bool,
 }
 
-/// The links that lane packets may cross.
+/// The links that packets between nodes may cross.
 pub struct Carriers {
     /// Those to the other nodes.
     pub uplinks: Vec<u32>,
     /// The others that have an address.
     pub addressed: Vec<u32>,
+}
+
+impl Carriers {
+    /// Those whose frames the filters can read. Bonds, bridges and VLANs are among them.
+    pub fn ethernet(&self, links: &Links) -> Vec<u32> {
+        let ethernet = links.values().filter(|link| link.header.link_layer_type == LinkLayerType::Ether);
+        let is_carrier = |index: &u32| self.uplinks.contains(index) || self.addressed.contains(index);
+        ethernet.map(|link| link.header.index).filter(is_carrier).collect()
+    }
 }
 
 #[derive(Default)]
@@ -117,13 +126,8 @@ impl Shaping {
             return Ok(Ok(()));
         }
         let device = ensure_device(netlink, links).await.with_context(|| format!("creating {DEVICE}"))?;
-        let is_ethernet = |index: &u32| {
-            links.values().any(|link| {
-                link.header.index == *index && link.header.link_layer_type == LinkLayerType::Ether
-            })
-        };
-        let filtered = carriers.uplinks.iter().chain(&carriers.addressed).copied().filter(is_ethernet);
-        let plan = Plan::of(limited, &self.meter.classes(), filtered.chain([LOOPBACK]).collect(), links)?;
+        let filtered = [carriers.ethernet(links), vec![LOOPBACK]].concat();
+        let plan = Plan::of(limited, &self.meter.classes(), filtered, links)?;
         let applied = tokio::task::block_in_place(|| self.apply(plan, device, links));
         if limited.is_empty() {
             self.shaper = None;
@@ -153,10 +157,10 @@ impl Shaping {
             for hook in [Hook::Ingress, Hook::Egress] {
                 let changed = match plan.filters.get(&(link, hook)) {
                     Some(it @ Classifier::HairpinIn) => {
-                        tc.attach_direct(link, hook, &shaper.classifier(*it)?)
+                        tc.attach_direct(link, hook, Place::Shaper, &shaper.classifier(*it)?)
                     }
                     Some(classifier) => tc.attach(link, hook, &shaper.classifier(*classifier)?, device),
-                    None => tc.detach(link, hook),
+                    None => tc.detach(link, hook, Place::Shaper),
                 };
                 // A pod may be deleted at any moment.
                 if let Err(error) = changed
@@ -188,8 +192,8 @@ impl Shaping {
 fn shape_in_lane(shaper: &mut Shaper, plan: &Plan, has_hairpin: bool) -> Result<()> {
     let (tc, program) = (Tc::open()?, shaper.classifier(Classifier::HairpinOut)?);
     let changed = match has_hairpin {
-        true => tc.attach_direct(LOOPBACK, Hook::Egress, &program),
-        false => tc.detach(LOOPBACK, Hook::Egress),
+        true => tc.attach_direct(LOOPBACK, Hook::Egress, Place::Shaper, &program),
+        false => tc.detach(LOOPBACK, Hook::Egress, Place::Shaper),
     };
     changed.context("changing the filter of the lane's loopback")?;
     shaper.pace(&plan.pods).context("pacing lane connections")
@@ -204,7 +208,9 @@ pub async fn remove(netlink: &Handle, links: &Links) -> Result<()> {
 async fn remove_device(netlink: &Handle, device: u32, links: &Links) -> Result<()> {
     let tc = Tc::open()?;
     for link in links.values() {
-        [Hook::Ingress, Hook::Egress].into_iter().try_for_each(|hook| tc.detach(link.header.index, hook))?;
+        [Hook::Ingress, Hook::Egress]
+            .into_iter()
+            .try_for_each(|hook| tc.detach(link.header.index, hook, Place::Shaper))?;
     }
     netlink.link().del(device).execute().await.with_context(|| format!("removing {DEVICE}"))
 }

@@ -49,6 +49,7 @@ spec:
             - --mtu={{ . }}
             {{- end }}
             - --masquerade={{ .Values.overlay.masquerade }}
+            - --shortcut={{ dig "shortcut" true .Values.overlay }}
             - --lane-ports={{ .Values.lane.ports }}
             - --max-pod-sockets={{ int .Values.lane.maxPodSockets }}
             - --max-pod-buffer-mib={{ int (.Values.lane.maxPodBufferMiB | default 256) }}

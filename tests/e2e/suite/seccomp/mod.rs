@@ -249,7 +249,12 @@ fn a_pod_is_told_what_would_move_its_go_program_to_the_lane() {
     }
     let advice = |pod: &Pod| test.hostlane(&format!("pods {}", pod.name)).success();
     assert!(!advice(&launched).contains("Go or static"));
-    assert!(advice(&plain).contains("annotate the pod hostlane.io/intercept=seccomp"));
+    eventually("no advice where the shortcut serves", || {
+        check(!advice(&plain).contains("Go or"), advice(&plain))
+    });
+    // A pod with a limit has no shortcut.
+    plain.annotate("kubernetes.io/egress-bandwidth", Some("1G"));
+    eventually("advice", || check(advice(&plain).contains("hostlane.io/intercept=seccomp"), advice(&plain)));
     plain.annotate(INTERCEPT, Some("seccomp"));
     eventually("advice to restart", || check(advice(&plain).contains("restart the pod, on"), advice(&plain)));
     plain.annotate(INTERCEPT, Some("ptrace"));

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use hostlane_e2e::*;
 
 #[test]
-fn a_flow_through_a_service_is_shown_and_counted_and_ends_with_its_backend() {
+fn a_flow_through_a_service_is_shown_and_counted_and_leaves_a_backend_that_is_removed() {
     let test = Test::start();
     let ports = json!([{"port": 53, "targetPort": 80, "protocol": "UDP"}]);
     let service = test.service("names", json!({"selector": {"role": "server"}, "ports": ports}));
@@ -34,8 +34,12 @@ fn a_flow_through_a_service_is_shown_and_counted_and_ends_with_its_backend() {
     assert!((1..=sent).contains(&near["bytesSent"].as_u64().unwrap()) && sent < client.counters().bytes);
     assert!(metrics.contains("hostlane_shortcut_ready 1"));
 
+    let [successor] = test.pods([pod("successor").label("role", "server")]);
+    successor.serve(80);
     server.label("role", None);
-    flow.await_silence();
+    eventually("the flow to move", || {
+        check(successor.call::<u64>(&ECHO, "count_arrivals", json!({})) > 0, "not yet")
+    });
 }
 
 #[test]

@@ -6,7 +6,7 @@ CHART := deploy/helm/hostlane
 LAB := tests/e2e/lab
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 export HOSTLANE_PROFILE ?= release
-test test-unit test-e2e test-families test-upgrade test-kernel: HOSTLANE_PROFILE := quick
+test test-unit test-e2e test-lab-faults test-families test-upgrade test-kernel: HOSTLANE_PROFILE := quick
 # One selection of packages everywhere, so that dependencies are compiled once for each profile.
 WORKSPACE = --locked --profile $(HOSTLANE_PROFILE) --workspace
 # Runs a command with the tools that scripts/setup installed.
@@ -20,7 +20,7 @@ suite = $(CARGO) test $(WORKSPACE) --test $(1) --no-run && \
 	MAKEFLAGS= LAB_NAME=$${LAB_NAME:-$(1)} $(LAB)/with cargo test $(WORKSPACE) --offline --test $(1) -- $(2) $(ARGS)
 
 .PHONY: help build packages lab-tools lab-runtime lab-ready lab-up lab-reload lab-down \
-	demo bench test test-unit test-e2e test-families test-upgrade test-apps test-endurance test-kernel \
+	demo bench test test-unit test-e2e test-lab-faults test-families test-upgrade test-apps test-endurance test-kernel \
 	fuzz e2e-kind lint manifests image chart
 
 help: ## List the targets
@@ -39,7 +39,13 @@ bench: lab-ready ## Run the full benchmarks; ARGS go to hostlane-bench
 	@$(TOOLS) go -C benches/go mod download
 	@LAB_NAME=$${LAB_NAME:-bench} $(LAB)/with $(TARGET)/$(HOSTLANE_PROFILE)/hostlane-bench run $(ARGS)
 
-test: lab-ready test-unit test-e2e test-families ## Run the unit, namespace and end-to-end tests
+test: lab-ready test-unit ## Run the unit, namespace and end-to-end tests
+	@$(MAKE) --no-print-directory test-e2e ARGS='--skip lab::'
+	@$(TOGETHER) --output-sync test-lab-faults test-families
+
+# These mostly wait, so they share the machine with the labs of test-families.
+test-lab-faults:
+	export LAB_NAME=faults; $(call suite,e2e,--test-threads 4 lab::)
 
 test-unit: build packages ## Run the tests that need no cluster
 	@scripts/setup cnitool

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -10,7 +10,7 @@ use std::path::Path;
 use futures::TryStreamExt;
 use hostlane_model::address::PodIp;
 use hostlane_model::sandbox::{LINK_PREFIX, Sandbox, SandboxId};
-use hostlane_model::wiring::{GATEWAY_MAC, pod_mac};
+use hostlane_model::wiring::{DOORBELL_PRIORITY, DOORBELL_TABLE, GATEWAY_MAC, doorbell_sysctls, pod_mac};
 use hostlane_wire::DOORBELL_MARK;
 use ipnet::IpNet;
 use nix::errno::Errno;
@@ -28,10 +28,6 @@ use crate::error::{Code, OrFail, Result};
 
 const OWN_NAMESPACE: &str = "/proc/thread-self/ns/net";
 const LOOPBACK: u32 = 1;
-/// Delivers a doorbell's packets inside the pod, though they bear a client's address.
-const DOORBELL_TABLE: u32 = 26732;
-/// Ahead of the rules that other software adds, and after the local table's.
-const DOORBELL_PRIORITY: u32 = 10;
 
 pub struct Node(Handle);
 
@@ -176,10 +172,8 @@ impl Pod {
     async fn configure(&self, sandbox: &Sandbox) -> Result<()> {
         let interface = &sandbox.interface;
         inside(&self.namespace, || {
-            write_sysctl("ipv4/tcp_fwmark_accept", "1")?;
-            write_sysctl("ipv4/fwmark_reflect", "1")?;
+            doorbell_sysctls(sandbox).try_for_each(|name| write_sysctl(name, "1"))?;
             if has_ipv6(sandbox) {
-                write_sysctl("ipv6/fwmark_reflect", "1")?;
                 write_sysctl("ipv6/conf/lo/disable_ipv6", "0")?;
                 write_sysctl(&format!("ipv6/conf/{interface}/disable_ipv6"), "0")?;
                 write_sysctl(&format!("ipv6/conf/{interface}/accept_dad"), "0")?;
@@ -207,8 +201,14 @@ impl Pod {
         let gateway = address.family().pod_gateway();
         self.netlink.neighbours().add(index, gateway).link_layer_address(&GATEWAY_MAC).execute().await?;
         let mut route = default_route(address).output_interface(index);
-        if gateway.is_ipv4() {
-            route = route.onlink();
+        // Without this, a program in the pod could add no route of its own through the gateway.
+        if let IpAddr::V4(gateway) = gateway {
+            let link = RouteMessageBuilder::<Ipv4Addr>::new().destination_prefix(gateway, 32);
+            self.netlink
+                .route()
+                .add(link.output_interface(index).scope(RouteScope::Link).build())
+                .execute()
+                .await?;
         }
         route.get_mut().attributes.push(RouteAttribute::Gateway(gateway.into()));
         self.netlink.route().add(route.build()).execute().await

@@ -69,6 +69,11 @@ impl Companion {
         self.watch.is_some()
     }
 
+    /// Whether connections may be waiting for a doorbell to be answered.
+    pub fn is_held_back(&self) -> bool {
+        self.is_watched() && !self.direct
+    }
+
     pub fn on_ready(&mut self, guard: &Guard, poller: &Poller, doorbells: &mut Doorbells) {
         if !self.direct && self.ring(guard, doorbells) {
             poller.rearm(&self.socket, self.slot);
@@ -96,7 +101,9 @@ impl Companion {
     /// `false` if connections may be waiting that cannot be taken just now.
     fn ring(&mut self, guard: &Guard, doorbells: &mut Doorbells) -> bool {
         for _ in 0..MAX_RINGS_AT_ONCE {
-            if doorbells.is_full() {
+            if doorbells
+                .is_full(self.slot, || TcpInfo::of(&self.socket).map_or(0, |info| info.backlog as usize))
+            {
                 return false;
             }
             match accept_with(&self.socket, SocketFlags::CLOEXEC) {

@@ -71,8 +71,11 @@ impl Doorbells {
         self.ringing.is_empty()
     }
 
-    pub fn is_full(&self) -> bool {
-        self.ringing.len() >= MAX_RINGING
+    /// Whether the listener has as many doorbells as its backlog holds. Further connections wait in its companion,
+    /// which then fills up too, so that clients of a stuck server time out as they would on the overlay.
+    pub fn is_full(&self, slot: Slot, backlog: impl FnOnce() -> usize) -> bool {
+        let waiting = self.ringing.values().filter(|it| it.slot == slot && it.accepted.is_none()).count();
+        self.ringing.len() >= MAX_RINGING || (waiting > 0 && waiting > backlog())
     }
 
     pub fn ring(&mut self, guard: &Guard, host: OwnedFd) {
@@ -138,9 +141,12 @@ impl Doorbells {
 
         set_option(&bell, level, transparent, 1)?;
         set_option(&bell, libc::SOL_SOCKET, libc::SO_MARK, DOORBELL_MARK)?;
-        sockopt::set_socket_reuseaddr(&bell, true)?;
         sockopt::set_socket_linger(&bell, Some(Duration::ZERO))?;
+        // The pod may itself listen on the client's port. Only a socket under repair can be bound in spite of that.
+        set_option(&bell, libc::IPPROTO_TCP, libc::TCP_REPAIR, 1)?;
         net::bind(&bell, &client)?;
+        set_option(&bell, libc::IPPROTO_TCP, libc::TCP_REPAIR, 0)?;
+        sockopt::set_socket_reuseaddr(&bell, true)?;
         match net::connect(&bell, &server) {
             Ok(()) | Err(Errno::INPROGRESS) => Ok(bell),
             Err(error) => Err(error.into()),

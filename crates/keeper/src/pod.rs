@@ -231,9 +231,13 @@ impl Pod {
             Request::Claim { client, client_port, port } => {
                 let claimed = (Address(client).with_port(client_port), port);
                 let Some(doorbell) = self.doorbells.claim(claimed) else { return Ok(false) };
+                let slot = doorbell.slot;
                 // A shim that gave up waiting has handed the program the doorbell itself.
                 if passing::send(caller, &[YES], Some(doorbell.host.as_fd())).is_err() {
                     self.relay(doorbell);
+                }
+                if self.companions.get(&slot).is_some_and(Companion::is_held_back) {
+                    self.on_event(Source::Companion(slot));
                 }
             }
             Request::Direct { companion: cookie } => {

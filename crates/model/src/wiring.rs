@@ -3,7 +3,7 @@
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::sandbox::SandboxId;
+use crate::sandbox::{Sandbox, SandboxId};
 
 /// hostlane's own fields in the CNI configuration, which the router writes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,6 +22,14 @@ pub const LANE_LINK: &str = "hostlane.lane";
 /// Of both its ends.
 pub const LANE_MAC: Mac = [2, b'h', b'l', 0, 0, 1];
 
+/// Inner Ethernet, VXLAN and UDP.
+const TUNNEL_HEADERS: u32 = 14 + 8 + 8;
+
+/// In a pod, delivers a doorbell's packets there, though they bear a client's address.
+pub const DOORBELL_TABLE: u32 = 26732;
+/// Of the rule that leads there: ahead of those that other software adds, and after the local table's.
+pub const DOORBELL_PRIORITY: u32 = 10;
+
 /// IPv6 does not run on a link with a smaller MTU.
 pub const MIN_IPV6_MTU: u32 = 1280;
 
@@ -29,6 +37,17 @@ pub type Mac = [u8; 6];
 
 /// The MAC of every veth's node end, and so of every pod's gateway.
 pub const GATEWAY_MAC: Mac = [0x0e, b'h', b'l', 0, 0, 1];
+
+/// What the tunnel adds to a pod's packet.
+pub const fn tunnel_overhead(over_ipv4: bool) -> u32 {
+    TUNNEL_HEADERS + if over_ipv4 { 20 } else { 40 }
+}
+
+/// The switches under `/proc/sys/net` that give a pod's answers to a doorbell the doorbell's mark.
+pub fn doorbell_sysctls(sandbox: &Sandbox) -> impl Iterator<Item = &'static str> {
+    let ipv6 = sandbox.addresses.iter().any(|address| address.0.is_ipv6()).then_some("ipv6/fwmark_reflect");
+    ["ipv4/tcp_fwmark_accept", "ipv4/fwmark_reflect"].into_iter().chain(ipv6)
+}
 
 pub fn pod_mac(sandbox: SandboxId) -> Mac {
     local_mac(sandbox.0)

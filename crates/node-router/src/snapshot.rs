@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use hostlane_model::address::NodeIp;
 use hostlane_model::policy::{self, Attempt, Verdict};
 use hostlane_model::reason::Reason;
 use hostlane_model::sandbox::{Sandbox, SandboxId};
@@ -51,6 +52,19 @@ impl Snapshot {
 
     pub fn own_node(&self) -> Option<&Node> {
         self.view.nodes.get(&self.node_name)
+    }
+
+    /// The nodes that are machines. A virtual kubelet's has the address of its own pod, which must not pass for a node's.
+    pub fn machines(&self) -> impl Iterator<Item = (&String, &Node)> {
+        let ranges = self.view.nodes.values().flat_map(|node| &node.pod_cidrs);
+        let ranges = BTreeMap::from_iter(ranges.map(|range| (range.network(), *range)));
+        let is_pods = move |address: &NodeIp| {
+            ranges.range(..=address.0).next_back().is_some_and(|(_, range)| range.contains(&address.0))
+        };
+        self.view
+            .nodes
+            .iter()
+            .filter(move |(name, node)| **name == self.node_name || !node.addresses.iter().any(&is_pods))
     }
 
     /// The node that has the pod at `address`, with its name.

@@ -2,12 +2,12 @@
 //!
 //! Each has the contract of its namesake in libc, and takes its arguments as machine words.
 
-use core::ffi::{c_int, c_long, c_uint};
+use core::ffi::{c_char, c_int, c_long, c_uint};
 
 use crate::next::{self, Call, Outcome};
 use crate::sys::{self, Fd};
 use crate::watch::Change;
-use crate::{accept, connect, listener, socket};
+use crate::{accept, confinement, connect, listener, socket};
 
 macro_rules! hooks {
     ($($name:ident($($argument:ident),*) = $next:ident, $number:ident;)*) => {$(
@@ -35,11 +35,13 @@ hooks! {
     dup3(fd, target, flags) = DUP3, SYS_dup3;
     fcntl(fd, command, argument) = FCNTL, SYS_fcntl;
     fcntl64(fd, command, argument) = FCNTL64, SYS_fcntl;
+    prctl(option, a, b, c, d) = PRCTL, SYS_prctl;
 }
 
 #[inline(always)]
 fn handler(number: c_long) -> Option<fn(&Call) -> Outcome> {
     Some(match number {
+        _ if confinement::holds() => return None,
         libc::SYS_socket => socket::create,
         libc::SYS_setsockopt => on_setsockopt,
         libc::SYS_connect => connect::connect,
@@ -54,6 +56,8 @@ fn handler(number: c_long) -> Option<fn(&Call) -> Outcome> {
         #[cfg(target_arch = "x86_64")]
         libc::SYS_dup2 => on_dup_over,
         libc::SYS_fcntl => on_fcntl,
+        libc::SYS_prctl => confinement::on_prctl,
+        libc::SYS_seccomp => confinement::on_seccomp,
         _ => return None,
     })
 }
@@ -105,6 +109,12 @@ unsafe extern "C" fn closefrom(first: c_int) {
             (first..sys::descriptor_limit()).for_each(|fd| Fd(fd).close());
         }
     }
+}
+
+/// AddressSanitizer refuses to start behind a preloaded library, lest that replace `malloc`. The shim does not.
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const c_char {
+    c"verify_asan_link_order=0".as_ptr()
 }
 
 fn on_setsockopt(call: &Call) -> Outcome {

@@ -10,6 +10,7 @@
 
 mod accept;
 mod companion;
+mod confinement;
 mod connect;
 mod hidden;
 mod hints_file;

@@ -19,6 +19,9 @@ static LISTENERS: Table<Listener> = Table::new();
 /// For a companion's number, its listener's plus one.
 static OWNERS: Table<AtomicI32> = Table::new();
 
+/// A process with thousands of listeners that the router has no room for asks again about one a second.
+static RETRIED: Backoff = Backoff::new();
+
 pub struct Listener {
     cookie: AtomicU64,
     /// Those set by this process, which a doorbell passes on to its connection.
@@ -27,6 +30,8 @@ pub struct Listener {
     /// The router is asked until this is positive. Each yes or no adds one.
     answers: AtomicI32,
     asked: Backoff,
+    /// Whether the router last had no companion for it.
+    put_off: AtomicBool,
     pub companion: Companion,
     /// Alternates while both have connections waiting, so that neither starves.
     pub companion_is_next: AtomicBool,
@@ -85,6 +90,7 @@ impl Listener {
     pub fn ask_again(&self) {
         self.answers.fetch_min(0, Relaxed);
         self.asked.clear();
+        self.put_off.store(false, Relaxed);
     }
 
     /// An unclaimed doorbell takes the listener off the lane within a second, and only asking after that
@@ -98,8 +104,11 @@ impl Listener {
         if self.answers.load(Relaxed) > 0 || !self.asked.take_turn() {
             return;
         }
+        if self.put_off.load(Relaxed) && !RETRIED.take_turn() {
+            return;
+        }
         match node::listen(fd, !self.options().suit_a_listener()) {
-            Listened::Later => return,
+            Listened::Later => return self.put_off.store(true, Relaxed),
             Listened::Never => self.companion.close(),
             Listened::Companion(companion) => {
                 Options::align(fd, *companion);
@@ -176,6 +185,16 @@ pub fn release(fd: Fd) {
     {
         listener.companion.give_up();
         listener.ask_again();
+    }
+}
+
+/// Takes every listener of the process off the lane for good, and forgets it.
+pub fn leave_lane() {
+    for fd in LISTENERS.numbers(0, c_uint::MAX) {
+        if Listener::known(fd).is_some_and(|listener| listener.tcp.load(Relaxed)) {
+            node::listen(fd, true);
+        }
+        release(fd);
     }
 }
 

@@ -25,7 +25,7 @@ macro_rules! hidden_definitions {
 
 hidden_definitions! {
     SOCKET c"socket" SETSOCKOPT c"setsockopt" CONNECT c"connect" LISTEN c"listen" SHUTDOWN c"shutdown"
-    ACCEPT c"accept" ACCEPT4 c"accept4" EPOLL_CTL c"epoll_ctl" SYSCALL c"syscall"
+    ACCEPT c"accept" ACCEPT4 c"accept4" EPOLL_CTL c"epoll_ctl" SYSCALL c"syscall" PRCTL c"prctl"
     CLOSE c"close" CLOSE_RANGE c"close_range" CLOSEFROM c"closefrom"
     DUP c"dup" DUP2 c"dup2" DUP3 c"dup3" FCNTL c"fcntl" FCNTL64 c"fcntl64"
 }

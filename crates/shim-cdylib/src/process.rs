@@ -4,7 +4,7 @@ use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
 use crate::imports::LIBC;
-use crate::sys;
+use crate::{confinement, sys};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 /// Zero until a listener makes it matter.
@@ -15,7 +15,7 @@ pub fn follow_forks() {
         FORKS.fetch_add(1, Relaxed);
     }
     extern "C" fn in_child() {
-        if OWNER.load(Relaxed) != 0 {
+        if OWNER.load(Relaxed) != 0 && !confinement::holds() {
             OWNER.store(id(), Relaxed);
         }
     }

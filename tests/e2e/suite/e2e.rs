@@ -18,6 +18,7 @@ mod listener_options;
 mod load;
 mod namespace;
 mod policy;
+mod pressure;
 mod programs;
 mod release;
 mod released;
@@ -30,6 +31,7 @@ mod shortcut;
 mod sockets;
 mod tenants;
 mod uninstall;
+mod unnoticed;
 
 /// Picks this suite's count for a test that `endurance` repeats at length.
 const fn scale(quick: usize, _long: usize) -> usize {

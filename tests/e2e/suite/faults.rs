@@ -17,11 +17,22 @@ fn from_node(node: usize) -> String {
 fn a_partition_between_nodes_heals() {
     let scene = Scene::set();
     let lanes = scene.shells.each_ref().map(Pod::in_lane);
-    scene.survive(|| {
-        let _cut = [0, 1].map(|node| {
+    let cut = || {
+        [0, 1].map(|node| {
             [&scene.shells[node], &lanes[node]]
                 .map(|it| it.firewall("prerouting", &format!("{} drop", from_node(1 - node))))
-        });
+        })
+    };
+    scene.survive(|| {
+        // A brief one only delays the connects that it catches.
+        for milliseconds in [1250, 1500] {
+            scene.client.await_path(scene.server.at(80), Path::Lane);
+            let (patient, _cut) = (Traffic::short(&scene.client, scene.server.at(80)), cut());
+            std::thread::sleep(Duration::from_millis(milliseconds));
+            drop(_cut);
+            assert_eq!(patient.stop().failed, [""; 0], "after {milliseconds} ms");
+        }
+        let _cut = cut();
         // Long enough for every lease to run out.
         let began = Instant::now();
         while began.elapsed() < Duration::from_secs(4) {
@@ -169,9 +180,20 @@ fn damaged_or_deleted_files_are_rebuilt_and_cost_no_connection() {
 #[test]
 fn past_the_lane_ports_or_a_pods_sockets_or_buffers_connections_take_the_overlay() {
     let test = Test::exclusive();
-    let small = Release::change("lane.ports=61000-61015,lane.maxPodSockets=200,lane.maxPodBufferMiB=1");
-    let [client, server] = test.pair();
+    let ([client, server], [shell]) = (test.pair(), test.pods([node_shell(1)]));
+    let small = Release::change(
+        "lane.ports=65000-65015,lane.maxPodSockets=200,lane.maxPodBufferMiB=1,overlay.mtu=1350",
+    );
     client.await_path(server.at(80), Path::Lane);
+    // A listener from before has moved to the new ports, and the lane keeps to the narrower path.
+    assert_eq!(shell.in_lane().sh("ss -Hltn 'sport < 65000'"), "");
+    let path_mtu = if nodes()[0].address.is_ipv4() { 1400 } else { 1420 };
+    assert!(
+        shell
+            .in_lane()
+            .sh(&format!("ip route get {}", nodes()[0].address))
+            .contains(&format!("mtu {path_mtu}"))
+    );
 
     let crowd = Crowd::between(&client, &server);
     assert!((1..=200).contains(&crowd.gather(400)));

@@ -11,3 +11,4 @@ mod policy;
 mod probe;
 mod router;
 mod shortcut;
+mod stock;

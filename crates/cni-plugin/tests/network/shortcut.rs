@@ -53,9 +53,7 @@ impl Flow {
                         scope.spawn(|| (&ends[from]).write_all(&sent).unwrap());
                         (&ends[to]).read_exact(&mut received).unwrap();
                     }),
-                    Self::Udp(ends) => {
-                        drop(ends[from].send(&sent).and(ends[to].recv(&mut received)).unwrap())
-                    }
+                    Self::Udp(ends) => _ = ends[from].send(&sent).and(ends[to].recv(&mut received)).unwrap(),
                 }
                 assert!(received == sent);
             }
@@ -145,7 +143,9 @@ fn carry_every_kind_of_flow(tunnel: Family, families: &[Family]) {
     cluster.nodes[0].host.sh("ip route add default dev uplink; ip -6 route add default dev uplink");
     // Without offload, the checksums are really made, and really checked.
     for offload in ["on", "off"] {
-        [&client, &far, &near].map(|pod| pod.host.sh(&format!("ethtool -K eth0 tx {offload} rx {offload}")));
+        for pod in [&client, &far, &near] {
+            pod.host.sh(&format!("ethtool -K eth0 tx {offload} rx {offload}"));
+        }
         for node in &cluster.nodes {
             node.host.sh(&format!("ethtool -K uplink tx {offload} rx {offload}"));
         }
@@ -213,7 +213,7 @@ fn a_new_policy_stops_a_flow_as_soon_as_the_firewall_has_it() {
         let ends = running(&a, server);
         cluster.change(|state| {
             let closed = Policy { ingress: Some(Vec::new()), egress: None };
-            state.view.policies.insert("test/closed".into(), closed.into());
+            state.view.policies.insert("test/closed".into(), closed);
             state
                 .view
                 .pods

@@ -35,6 +35,8 @@ struct Host {
     claimants: BTreeMap<String, Vec<PodId>>,
     report: Report,
     reporting: bool,
+    /// Mirrors that have been deleted while their static pod runs on. Each stands until its sandbox has gone.
+    outlived: BTreeSet<PodId>,
 }
 
 #[derive(Debug, Default)]
@@ -60,6 +62,18 @@ impl Pods {
 
     fn standing_for(&self, node: &str, runtime_uid: &str) -> Option<PodId> {
         self.hosts.get(node)?.claimants.get(runtime_uid)?.first().copied()
+    }
+
+    /// For a pod that is deleted.
+    fn keeps_mirror(&mut self, key: &Key) -> bool {
+        let Some(&id) = self.ids.get(key) else { return false };
+        let pod = &self.entries[&id].pod;
+        let is_mirror = pod.mirrored.is_some() && self.standing_for(&pod.node, pod.runtime_uid()) == Some(id);
+        let host = self
+            .hosts
+            .get_mut(&pod.node)
+            .filter(|host| is_mirror && host.reporting && host.report.contains_key(pod.runtime_uid()));
+        host.map(|host| host.outlived.insert(id)).is_some()
     }
 
     fn in_namespace(&self, name: &str) -> Vec<PodId> {
@@ -119,6 +133,9 @@ impl Cluster {
             let subject = Subject { kind: Kind::Pod, key: key.clone(), uid: pod.uid.clone() };
             self.warnings.extend(review(&pod.annotations, same, &subject));
         }
+        if pod.is_none() && self.pods.keeps_mirror(&key) {
+            return;
+        }
         if let Some(id) = self.pods.ids.remove(&key) {
             self.remove_pod(id);
         }
@@ -150,6 +167,7 @@ impl Cluster {
         self.pods.index.remove(pod_index_keys(&key, &pod), &id);
         let uid = pod.runtime_uid();
         if let Some(host) = self.pods.hosts.get_mut(&pod.node) {
+            host.outlived.remove(&id);
             let claimants = host.claimants.entry(uid.into()).or_default();
             claimants.retain(|claimant| *claimant != id);
             if claimants.is_empty() {
@@ -212,6 +230,14 @@ impl Cluster {
         host.reporting = report.is_some();
         if let Some(report) = report {
             host.report = report;
+        }
+        // A node that has gone will never report again.
+        let (host, entries) = (&self.pods.hosts[node], &self.pods.entries);
+        let has_ended = |it: &&Entry| !host.reporting || !host.report.contains_key(it.pod.runtime_uid());
+        let ended = host.outlived.iter().map(|id| &entries[id]).filter(has_ended).map(|it| it.key.clone());
+        for id in Vec::from_iter(ended).iter().filter_map(|key| self.pods.ids.remove(key)).collect::<Vec<_>>()
+        {
+            self.remove_pod(id);
         }
         self.readdress_node(node);
         self.forget_idle_host(node);

@@ -103,6 +103,22 @@ fn a_static_pod_goes_by_the_uid_that_the_runtime_knows() {
 }
 
 #[test]
+fn a_static_pod_outlives_its_mirror_and_ends_with_its_sandbox() {
+    let (mut world, first) = (guarded(), mirror("x/static-n0", "5f3a", "2025-01-01T00:00:00Z"));
+    world.apply([first.clone()]);
+    report(&mut world, "n0", &[("5f3a", "10.0.0.9"), ("x/server", "10.0.0.1")]);
+    assert!(world.delete(first.clone()).is_empty());
+    let second = first.with("metadata.uid", json!("second"));
+    world.apply([second.clone()]);
+    world.delete(second);
+    assert_eq!(world.pod("5f3a").name, "static-n0");
+    report(&mut world, "n0", &[("x/server", "10.0.0.1")]);
+    assert!(world.find("5f3a").is_none());
+    world.delete(pod("x/server", "10.0.0.1"));
+    assert!(world.find("x/server").is_none());
+}
+
+#[test]
 fn a_forged_mirror_does_not_take_another_pods_place() {
     let mut world = guarded();
     let genuine = mirror("x/static-n0", "5f3a", "2025-01-01T00:00:00Z");

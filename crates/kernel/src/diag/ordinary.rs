@@ -1,6 +1,7 @@
 //! Listing a namespace's ordinary TCP sockets, as `ss` does.
 
 use std::collections::HashSet;
+use std::net::IpAddr;
 
 use super::*;
 
@@ -17,6 +18,7 @@ pub struct TcpConnection {
 
 #[derive(Clone, Copy, Debug)]
 pub struct TcpListener {
+    pub address: IpAddr,
     pub port: u16,
     pub cookie: u64,
     /// Whether it has something that no option reads back, such as a TCP-MD5 key or a filter.
@@ -38,6 +40,7 @@ impl SocketDiag {
         let mut listeners = Vec::new();
         self.dump(StateFlags::LISTEN, ExtensionFlags::SKMEMINFO, &[], |InetResponse { header, nlas }| {
             listeners.push(TcpListener {
+                address: header.socket_id.source_address,
                 port: header.socket_id.source_port,
                 cookie: u64::from_ne_bytes(header.socket_id.cookie),
                 has_attachments: nlas

@@ -1,7 +1,8 @@
-//! Ends the overlay's TCP connections that policy now forbids.
+//! Ends the overlay's connections that policy now forbids.
 //!
 //! The firewall has already stopped their packets. Destroying the pod's socket tells a blocked reader
-//! so at once, and the reset that it sends tells the other end.
+//! so at once, and the reset that it sends tells the other end. A UDP flow is forgotten, or what is allowed
+//! the other way between the same ports would be dropped as its replies.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
@@ -12,10 +13,10 @@ use std::time::Duration;
 use hostlane_kernel::diag::SocketDiag;
 use hostlane_kernel::netlink::Netlink;
 use hostlane_kernel::netns;
-use hostlane_model::policy::{Attempt, Direction};
+use hostlane_model::policy::{Attempt, Direction, Protocol};
 use hostlane_model::report::Path;
 use hostlane_model::sandbox::{Sandbox, SandboxId};
-use netlink_packet_core::NLM_F_DUMP;
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP};
 use netlink_packet_netfilter::conntrack::{
     ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Tuple,
 };
@@ -40,6 +41,9 @@ struct Ends {
 
 /// A connection as the client's and the server's sockets see it, which differs under NAT.
 struct Flow {
+    protocol: Protocol,
+    /// What conntrack knows a UDP flow by.
+    original: Vec<Tuple>,
     client: Ends,
     server: Ends,
 }
@@ -64,15 +68,17 @@ impl Sockets for OverlaySockets {
 }
 
 fn sweep(snapshots: &Snapshots, log: &Flows) -> io::Result<()> {
-    let mut flows = Vec::new();
+    let (mut flows, conntrack) = (Vec::new(), Netlink::open(NETLINK_NETFILTER)?);
     let all = netfilter_request(NetfilterProtoFamily::Unspec, ConntrackMessage::Get(Vec::new()), NLM_F_DUMP);
-    Netlink::open(NETLINK_NETFILTER)?.call(&all, |message: NetfilterMessage| {
+    conntrack.call(&all, |message: NetfilterMessage| {
         if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = message.inner {
-            flows.extend(Flow::live_tcp(&attributes));
+            flows.extend(Flow::live(&attributes));
         }
     })?;
     let (snapshot, mut outcome) = (snapshots.borrow().clone(), Ok(()));
-    for Forbidden { sandbox, sockets } in forbidden(&snapshot, &flows, &node_addresses()?).into_values() {
+    let (pods, datagrams) = forbidden(&snapshot, &flows, &node_addresses()?);
+    datagrams.into_iter().try_for_each(|flow| flow.forget(&conntrack))?;
+    for Forbidden { sandbox, sockets } in pods.into_values() {
         let destroy = || -> io::Result<_> {
             let mut diag = SocketDiag::open()?;
             let mut cut = BTreeMap::new();
@@ -99,14 +105,19 @@ fn sweep(snapshots: &Snapshots, log: &Flows) -> io::Result<()> {
     outcome
 }
 
-fn forbidden(snapshot: &Snapshot, flows: &[Flow], node: &HashSet<IpAddr>) -> HashMap<SandboxId, Forbidden> {
+/// The TCP sockets of each pod, and the UDP flows.
+fn forbidden<'a>(
+    snapshot: &Snapshot,
+    flows: &'a [Flow],
+    node: &HashSet<IpAddr>,
+) -> (HashMap<SandboxId, Forbidden>, Vec<&'a Flow>) {
     let addressed = snapshot
         .sandboxes
         .values()
         .flat_map(|sandbox| sandbox.addresses.iter().map(move |own| (own.0, sandbox)));
     let sandboxes: HashMap<_, _> = addressed.collect();
-    let mut forbidden = HashMap::new();
-    for &Flow { client, server } in flows {
+    let (mut forbidden, mut datagrams) = (HashMap::new(), Vec::new());
+    for flow @ &Flow { protocol, client, server, .. } in flows {
         // A pod's own node and the pod itself always reach it.
         let from = client.local.ip();
         if from.is_loopback() || node.contains(&from) || from == server.local.ip() {
@@ -116,14 +127,23 @@ fn forbidden(snapshot: &Snapshot, flows: &[Flow], node: &HashSet<IpAddr>) -> Has
             [(Direction::Egress, client, server), (Direction::Ingress, server, client)]
         {
             let Some(&sandbox) = sandboxes.get(&own.local.ip()) else { continue };
-            let attempt = Attempt::tcp(direction, other.local.ip(), server.local.port());
-            if !snapshot.judge(sandbox, attempt).allows() {
-                let none = || Forbidden { sandbox: sandbox.clone(), sockets: Vec::new() };
-                forbidden.entry(sandbox.id()).or_insert_with(none).sockets.push((own, attempt));
+            let attempt = Attempt {
+                direction,
+                peer: other.local.ip(),
+                protocol: Some(protocol),
+                port: server.local.port(),
+            };
+            match (snapshot.judge(sandbox, attempt).allows(), protocol) {
+                (true, _) => {}
+                (false, Protocol::Tcp) => {
+                    let none = || Forbidden { sandbox: sandbox.clone(), sockets: Vec::new() };
+                    forbidden.entry(sandbox.id()).or_insert_with(none).sockets.push((own, attempt));
+                }
+                (false, _) => datagrams.push(flow),
             }
         }
     }
-    forbidden
+    (forbidden, datagrams)
 }
 
 fn node_addresses() -> io::Result<HashSet<IpAddr>> {
@@ -136,13 +156,29 @@ fn node_addresses() -> io::Result<HashSet<IpAddr>> {
 }
 
 impl Flow {
-    fn live_tcp(attributes: &[ConntrackAttribute]) -> Option<Self> {
-        let tcp = find!(find!(attributes, ConntrackAttribute::CtaProtoInfo)?, ProtoInfo::TCP)?;
-        find!(tcp, ProtoInfoTCP::State).filter(|state| LIVE.contains(state))?;
-        Some(Self {
-            client: Ends::of(find!(attributes, ConntrackAttribute::CtaTupleOrig)?)?,
-            server: Ends::of(find!(attributes, ConntrackAttribute::CtaTupleReply)?)?,
-        })
+    fn live(attributes: &[ConntrackAttribute]) -> Option<Self> {
+        let original = find!(attributes, ConntrackAttribute::CtaTupleOrig)?;
+        let protocol = match u8::from(*find!(find!(original, Tuple::Proto)?, ProtoTuple::Protocol)?).into() {
+            libc::IPPROTO_UDP => Protocol::Udp,
+            _ => {
+                let tcp = find!(find!(attributes, ConntrackAttribute::CtaProtoInfo)?, ProtoInfo::TCP)?;
+                find!(tcp, ProtoInfoTCP::State).filter(|state| LIVE.contains(state)).map(|_| Protocol::Tcp)?
+            }
+        };
+        let (client, server) =
+            (Ends::of(original)?, Ends::of(find!(attributes, ConntrackAttribute::CtaTupleReply)?)?);
+        let original = if protocol == Protocol::Udp { original.clone() } else { Vec::new() };
+        Some(Self { protocol, original, client, server })
+    }
+
+    fn forget(&self, conntrack: &Netlink) -> io::Result<()> {
+        let family =
+            if self.client.local.is_ipv4() { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
+        let entry = ConntrackMessage::Delete(vec![ConntrackAttribute::CtaTupleOrig(self.original.clone())]);
+        match conntrack.call(&netfilter_request(family, entry, NLM_F_ACK), drop::<NetfilterMessage>) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            outcome => outcome,
+        }
     }
 }
 

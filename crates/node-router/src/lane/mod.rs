@@ -5,6 +5,7 @@
 
 mod audit;
 mod client;
+mod doorbell_rule;
 mod handle;
 mod keeper_client;
 mod listener;

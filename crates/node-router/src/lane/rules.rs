@@ -66,10 +66,14 @@ pub struct Pod {
     /// Whether the running keeper serves it. Without that, no doorbell would be rung.
     pub is_served: bool,
     pub is_redirected: bool,
+    /// Whether its namespace has been made a stock one, which answers no doorbell.
+    pub is_stock: bool,
     pub is_at_quota: bool,
     pub is_over_budget: bool,
     /// The ports of listeners that have an option which no companion can copy, each with a listener's cookie.
     pub foreign_ports: BTreeMap<u16, u64>,
+    /// The ports at which some listener has no companion, and would get none of the lane's connections.
+    pub partial_ports: BTreeSet<u16>,
     /// Whether each container got the shim, by name.
     pub injected: BTreeMap<String, bool>,
     pub setup_failure: Option<String>,
@@ -144,7 +148,7 @@ pub fn eligible(facts: &Facts, id: SandboxId) -> Result<(&Arc<Sandbox>, &Pod), R
         .or(pod.is_redirected.then_some(Reason::Redirected))
         .or((facts.cannot_shape && spec.limits.need_shaping()).then_some(Reason::Limit))
         .or(pod.is_over_budget.then_some(Reason::Quota))
-        .or((!pod.is_served || !facts.faults.is_empty()).then_some(Reason::NodeNotReady));
+        .or((!pod.is_served || pod.is_stock || !facts.faults.is_empty()).then_some(Reason::NodeNotReady));
     obstacle.map_or(Ok((sandbox, pod)), Err)
 }
 
@@ -210,6 +214,7 @@ pub fn admit<'a>(
     match best.map(|(_, port)| port).filter(|port| port.is_open) {
         _ if pod.is_at_quota => Err(Reason::Quota),
         _ if pod.foreign_ports.contains_key(&server.port()) => Err(Reason::ListenerOption),
+        Some(_) if pod.partial_ports.contains(&server.port()) => Err(Reason::MixedListeners),
         Some(port) if facts.now < port.cooldown_until => Err(Reason::ShortConnections),
         port => port.ok_or(Reason::NoListener),
     }

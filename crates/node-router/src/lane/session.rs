@@ -17,7 +17,7 @@ use tonic::Streaming;
 use tonic::transport::Endpoint;
 
 use super::client::grants::Link;
-use super::client::sessions::Opened;
+use super::client::sessions::{Opened, RENEW_INTERVAL};
 use super::handle::Lane;
 use super::keeper_client::Keeper;
 use super::probe;
@@ -120,9 +120,12 @@ impl Connector {
             let (began, link) = (guard::now(), link.clone());
             link.send(request::Kind::Renew(Renew::default()));
             let probe = probe::run(&self.lane, &self.keeper, link.ends, welcome);
-            let (echo, probe) = tokio::join!(timeout(TIMEOUT, echoes.notified()), probe);
-            echo.context("the peer did not renew the lease")?;
-            // Without a keeper nothing can be probed. That is not the peer's fault, and the lease just runs out.
+            let echo = async { timeout(TIMEOUT, echoes.notified()).await.map(|()| guard::now() - began) };
+            let (echo, probe) = tokio::join!(echo, probe);
+            // While nothing at all gets through, a lost probe says nothing of the lane's ports. And without a
+            // keeper, nothing can be probed. The lease then just runs out.
+            let was_reachable = echo.context("the peer did not renew the lease")? < RENEW_INTERVAL / 4;
+            let probe = probe.filter(|outcome| outcome.is_ok() || was_reachable);
             if let Some(probe) = probe.map(|outcome| outcome.map_err(|error| format!("{error:#}"))) {
                 self.lane.call(move |it| it.client.renewed(&it.facts, &link, began, probe)).await;
             }

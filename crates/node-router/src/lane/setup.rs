@@ -1,6 +1,7 @@
 //! The task that sets the lane up for each pod, and looks into it for what the lane would skip.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use tokio::task::{AbortHandle, block_in_place};
 use tokio::time::{MissedTickBehavior, interval};
 
 use super::client::hints::HintsFile;
+use super::doorbell_rule;
 use super::handle::Lane;
 use super::keeper_client::socket_in;
 use super::pod_api::{self, PodApi};
@@ -38,7 +40,17 @@ pub struct Attached {
     sandbox: Arc<Sandbox>,
     redirects: RedirectCheck,
     sockets: SocketDiag,
+    has_doorbell_rule: Option<bool>,
+    /// The listeners that had no companion at the last look, though their port had some.
+    left_out: BTreeSet<u64>,
     api: AbortHandle,
+}
+
+/// What the lane knows of a pod's listeners.
+struct Known {
+    foreign_ports: BTreeMap<u16, u64>,
+    partial_ports: BTreeSet<u16>,
+    with_companions: BTreeMap<SocketAddr, BTreeSet<u64>>,
 }
 
 impl Drop for Attached {
@@ -83,6 +95,22 @@ impl Setup {
         if !unserved.is_empty() {
             self.lane.call(State::reconcile).await;
         }
+        self.set_doorbell_rules(self.pods.keys().copied().collect()).await;
+    }
+
+    /// One that fails is tried again at the next look.
+    async fn set_doorbell_rules(&mut self, pods: Vec<SandboxId>) {
+        let needs = |state: &mut State| {
+            Vec::from_iter(pods.into_iter().filter_map(|id| Some((id, state.needs_doorbells(id)?))))
+        };
+        for (id, is_needed) in self.lane.call(needs).await {
+            if let Some(pod) = self.pods.get_mut(&id).filter(|pod| pod.has_doorbell_rule != Some(is_needed)) {
+                pod.has_doorbell_rule =
+                    block_in_place(|| doorbell_rule::set(&pod.sandbox, is_needed)).ok().map(|()| is_needed);
+                let is_stock = pod.has_doorbell_rule != Some(true);
+                self.lane.tell(move |state| state.update_pod(id, |pod| pod.is_stock = is_stock));
+            }
+        }
     }
 
     async fn serve(&mut self, sandbox: &Arc<Sandbox>) -> Result<u64> {
@@ -114,42 +142,51 @@ impl Setup {
             pod: (sandbox.clone(), netns_cookie),
         };
         let api = pod_api::serve(calls, &directory).context("opening its router socket")?;
-        self.pods.insert(sandbox.id(), Attached { sandbox: sandbox.clone(), redirects, sockets, api });
+        let (sandbox, left_out) = (sandbox.clone(), BTreeSet::new());
+        self.pods.insert(
+            sandbox.id(),
+            Attached { sandbox, redirects, sockets, has_doorbell_rule: None, left_out, api },
+        );
         Ok(hints)
     }
 
     async fn check(&mut self, pods: Vec<SandboxId>) {
         // `None` for a pod that is known to have no listener of interest.
-        let foreign_ports = |state: &mut State, id| {
+        let listeners = |state: &mut State, id| {
             let pod = state.facts.pods.get(&id)?;
             // Their clients have left by now, and the next router would not know of them.
             pod.foreign_ports.values().for_each(|cookie| state.server.ports.unlist(id, *cookie));
-            let matters =
-                !pod.is_served || !pod.foreign_ports.is_empty() || state.server.ports.of(id).next().is_some();
-            matters.then(|| pod.foreign_ports.clone())
+            let (foreign_ports, partial_ports) = (pod.foreign_ports.clone(), pod.partial_ports.clone());
+            let with_companions = state.server.ports.listeners(id);
+            let is_plain = foreign_ports.is_empty() && partial_ports.is_empty() && with_companions.is_empty();
+            (!(pod.is_served && is_plain)).then_some(Known { foreign_ports, partial_ports, with_companions })
         };
+        let asked = pods.clone();
         let known = self
             .lane
-            .call(move |state| Vec::from_iter(pods.into_iter().map(|id| (id, foreign_ports(state, id)))))
+            .call(move |state| Vec::from_iter(asked.into_iter().map(|id| (id, listeners(state, id)))))
             .await;
         let modules = legacy_modules();
-        let look = |(id, before): (SandboxId, Option<BTreeMap<u16, u64>>)| {
+        let look = |(id, before): (SandboxId, Option<Known>)| {
             let pod = self.pods.get_mut(&id)?;
-            let foreign = before.and_then(|before| Some((pod.foreign_ports(&before)?, before)));
-            Some((id, pod.is_redirected(modules), foreign.unwrap_or_default()))
+            let ports = before.and_then(|before| Some((pod.ports_off_lane(&before)?, before)));
+            Some((id, pod.is_redirected(modules), ports))
         };
         let found = block_in_place(|| Vec::from_iter(known.into_iter().filter_map(look)));
         let apply = |state: &mut State| {
-            for (id, is_redirected, (foreign, before)) in found {
+            for (id, is_redirected, ports) in found {
                 state.update_pod(id, |pod| {
                     pod.is_redirected = is_redirected;
-                    // The shim may have reported another meanwhile.
-                    pod.foreign_ports.retain(|port, cookie| before.get(port) != Some(cookie));
+                    let Some(((foreign, partial), before)) = ports else { return };
+                    // The shim may have reported others meanwhile.
+                    pod.foreign_ports.retain(|port, cookie| before.foreign_ports.get(port) != Some(cookie));
                     pod.foreign_ports.extend(foreign);
+                    pod.partial_ports = &(&pod.partial_ports - &before.partial_ports) | &partial;
                 });
             }
         };
         self.lane.call(apply).await;
+        self.set_doorbell_rules(pods).await;
     }
 }
 
@@ -163,10 +200,22 @@ impl Attached {
         self.redirects.redirected
     }
 
-    /// Those of `known` that still listen, and those whose option the kernel shows.
-    fn foreign_ports(&mut self, known: &BTreeMap<u16, u64>) -> Option<BTreeMap<u16, u64>> {
-        let listeners = self.sockets.listeners().ok()?.into_iter();
-        let foreign = listeners.filter(|it| it.has_attachments || known.get(&it.port) == Some(&it.cookie));
-        Some(foreign.map(|it| (it.port, it.cookie)).collect())
+    /// The foreign ports and the partial ones, as the kernel's list of listeners has them now.
+    fn ports_off_lane(&mut self, known: &Known) -> Option<(BTreeMap<u16, u64>, BTreeSet<u16>)> {
+        let listeners = self.sockets.listeners().ok()?;
+        let foreign = listeners
+            .iter()
+            .filter(|it| it.has_attachments || known.foreign_ports.get(&it.port) == Some(&it.cookie));
+        let left_out = listeners.iter().filter(|it| {
+            known
+                .with_companions
+                .get(&(it.address, it.port).into())
+                .is_some_and(|all| !all.contains(&it.cookie))
+        });
+        // A new listener may be just about to get its companion.
+        let before = std::mem::replace(&mut self.left_out, left_out.clone().map(|it| it.cookie).collect());
+        let partial =
+            left_out.filter(|it| before.contains(&it.cookie) || known.partial_ports.contains(&it.port));
+        Some((foreign.map(|it| (it.port, it.cookie)).collect(), partial.map(|it| it.port).collect()))
     }
 }

@@ -116,6 +116,7 @@ impl State {
             self.reconcile();
             // The revoker has swept already, and does so again now that admission has closed.
             let _ = self.parts.revoker.send(Cause::Change);
+            let _ = self.parts.setup.try_send(());
         } else if !snapshot.view.services.is(&before.view.services) {
             self.publish_pods();
             self.client.reconcile(&self.facts);
@@ -272,7 +273,11 @@ impl State {
         if is_known || !self.facts.pods.get(&id).is_some_and(|pod| pod.is_served) {
             rules::eligible(&self.facts, id).map_err(|reason| anyhow!(reason.explanation()))?;
         }
-        self.server.ports.reserve(id, listener)
+        let reserved = self.server.ports.reserve(id, listener);
+        if reserved.is_err() && self.server.ports.of(id).any(|port| port.bind == listener.bind) {
+            self.update_pod(id, |pod| _ = pod.partial_ports.insert(listener.bind.address.port()));
+        }
+        reserved
     }
 
     /// Takes the keeper's answer to [`Self::listen`].
@@ -287,12 +292,26 @@ impl State {
 
     pub fn update_pod(&mut self, id: SandboxId, update: impl FnOnce(&mut Pod)) {
         let Some(pod) = self.facts.pods.get_mut(&id) else { return };
-        let judged_by = |pod: &Pod| (pod.is_redirected, Vec::from_iter(pod.foreign_ports.keys().copied()));
+        let judged_by = |pod: &Pod| {
+            let foreign_ports = Vec::from_iter(pod.foreign_ports.keys().copied());
+            (pod.is_redirected, pod.is_stock, foreign_ports, pod.partial_ports.clone())
+        };
         let before = judged_by(pod);
         update(pod);
         if judged_by(pod) != before {
             self.reconcile();
         }
+    }
+
+    /// Whether the pod needs to answer doorbells, if that is known. From a "no" on, it is sent none.
+    pub fn needs_doorbells(&mut self, id: SandboxId) -> Option<bool> {
+        let (snapshot, pod) = (&self.facts.snapshot, self.facts.pods.get_mut(&id)?);
+        let is_off = snapshot.pod_of(snapshot.sandboxes.get(&id)?)?.ineligible.is_some() || pod.is_redirected;
+        // A relay needs them for as long as it runs.
+        let is_idle = || self.parts.guard.usages.get(&id.0).is_none_or(|usage| usage.connections() == 0);
+        let is_spared = is_off && (pod.is_stock || is_idle());
+        pod.is_stock |= is_spared;
+        Some(!is_spared)
     }
 
     pub fn max_connections(&self, sandbox: &Sandbox) -> u32 {

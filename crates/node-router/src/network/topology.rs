@@ -37,7 +37,7 @@ impl Topology {
             !own.pod_cidrs.is_empty(),
             "node {name} has no podCIDR: kube-controller-manager needs --allocate-node-cidrs and --cluster-cidr"
         );
-        let others = snapshot.view.nodes.iter().filter(|(other, _)| *other != name);
+        let others = snapshot.machines().filter(|(other, _)| *other != name);
         let peers = others.filter_map(|(name, node)| {
             let address = *node.addresses.iter().find(|theirs| theirs.family() == address.family())?;
             Some(Peer {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
 use hostlane_model::address::tunnel_address;
-use hostlane_model::wiring::{MIN_IPV6_MTU, TUNNEL, VNI};
+use hostlane_model::wiring::{MIN_IPV6_MTU, TUNNEL, VNI, tunnel_overhead};
 use ipnet::IpNet;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope};
 use rtnetlink::packet_route::link::{InfoData, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage};
@@ -19,10 +19,8 @@ use crate::netlink::{Links, find};
 use crate::shaping::Carriers;
 use crate::sysctl;
 
-/// Inner Ethernet, VXLAN and UDP.
-const HEADERS: u32 = 14 + 8 + 8;
 /// The most that VXLAN over either family allows.
-const MAX_MTU: u32 = 65535 - HEADERS - 40;
+const MAX_MTU: u32 = 65535 - tunnel_overhead(false);
 /// Nodes reach their peers over few links, so in a large cluster a sample finds them all.
 const PEERS_SAMPLED: usize = 32;
 
@@ -161,8 +159,7 @@ async fn uplinks(netlink: &Handle, topology: &Topology, addresses: &[AddressMess
 fn detect_mtu(topology: &Topology, links: &Links, uplinks: &[u32]) -> Option<u32> {
     let used = links.iter().filter(|(name, link)| *name != TUNNEL && uplinks.contains(&link.header.index));
     let smallest = used.filter_map(|(_, link)| find!(link.attributes, LinkAttribute::Mtu)).min()?;
-    let outer_ip = if topology.address.0.is_ipv4() { 20 } else { 40 };
     // Below this the tunnel fragments, which is slow but works.
     let floor = if topology.ranges.iter().any(|range| range.addr().is_ipv6()) { MIN_IPV6_MTU } else { 576 };
-    Some(smallest.saturating_sub(HEADERS + outer_ip).clamp(floor, MAX_MTU))
+    Some(smallest.saturating_sub(tunnel_overhead(topology.address.0.is_ipv4())).clamp(floor, MAX_MTU))
 }

@@ -8,6 +8,8 @@ use crate::budgets::HOSTILE;
 use crate::scene::replace;
 
 const NODE_PORT: u16 = 18080;
+/// In the lane's namespace, above the source ports that earlier connections may still hold.
+const LANE_PORT: u16 = 40_080;
 
 /// What a pod might do, and whether it just did.
 type Attempt<'a> = (&'a str, &'a dyn Fn() -> bool);
@@ -29,7 +31,7 @@ fn a_pod_gains_nothing_from_its_host_sockets_until_the_guard_is_taken_apart() {
     assert!(hostile.address().is_ipv4(), "this test needs a lab with IPv4 pods");
     test.policy("closed", json!({"podSelector": {"matchLabels": {"pod": "private"}}}));
     let lane = node.in_lane();
-    [(&private, 80), (&server, 80), (&node, NODE_PORT), (&lane, NODE_PORT + 2)]
+    [(&private, 80), (&server, 80), (&node, NODE_PORT), (&lane, LANE_PORT)]
         .iter()
         .for_each(|(pod, port)| pod.serve(*port));
     hostile.await_failure(private.at(80), "ETIMEDOUT");
@@ -68,10 +70,7 @@ fn a_pod_gains_nothing_from_its_host_sockets_until_the_guard_is_taken_apart() {
     );
     let reaches = |host: IpAddr, port: u16| tries("connects", json!({"host": host, "port": port}));
     let loopback = IpAddr::from([127, 0, 0, 1]);
-    assert_stopped_by(
-        || remove("dial4"),
-        &[("reach the lane's loopback", &|| reaches(loopback, NODE_PORT + 2))],
-    );
+    assert_stopped_by(|| remove("dial4"), &[("reach the lane's loopback", &|| reaches(loopback, LANE_PORT))]);
     // With nothing left of the guard, the namespace still holds.
     for (host, port) in [(loopback, NODE_PORT), (nodes()[0].address, NODE_PORT), (private.address(), 80)] {
         assert!(!reaches(host, port), "the pod reached {host}:{port}");

@@ -18,7 +18,7 @@ use super::ruleset::{Chain, Element, Kind, Ruleset, numbers, set_name};
 use crate::config::{Config, DenyAction};
 use crate::netlink::nftables::Hook;
 use crate::netlink::rule::Field::{self, Destination, InLink, OutLink, Source, State, Transport};
-use crate::netlink::rule::{Rule, link};
+use crate::netlink::rule::{Rule, link, port_bounds};
 use crate::snapshot::Snapshot;
 
 pub const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
@@ -28,6 +28,7 @@ const RAW: i32 = libc::NF_IP_PRI_RAW;
 const SYN_OPTION: u8 = 254;
 const INVALID: u32 = 1;
 pub const ESTABLISHED: u32 = 2;
+pub const UNTRACKED: u32 = 64;
 const RELATED: u32 = 4;
 pub const NEW: u32 = 8;
 
@@ -74,8 +75,7 @@ pub fn add_sets(ruleset: &mut Ruleset, snapshot: &Snapshot) {
         };
         fill("pod_ranges", Kind::AddressRanges, &mut ranges(&mut snapshot.view.nodes.values()));
         fill("own_ranges", Kind::AddressRanges, &mut ranges(&mut snapshot.own_node().into_iter()));
-        let nodes =
-            snapshot.view.nodes.values().flat_map(|it| it.addresses.iter().chain(&it.other_addresses));
+        let nodes = snapshot.machines().flat_map(|(_, it)| it.addresses.iter().chain(&it.other_addresses));
         let nodes = nodes.filter(|node| node.family() == family);
         fill("nodes", Kind::Addresses, &mut nodes.map(|node| Element::Address(node.0)));
         let sources = snapshot.sandboxes.iter().filter_map(|(id, it)| Some((*id, it.address(family)?)));
@@ -183,9 +183,19 @@ fn chains(config: &Config, family: Family) -> Vec<(&'static str, Option<Hook>, V
         from_own_pod().differs(OutLink, link("lo")).goto("translate"),
     ];
     chain("leave", Some(("nat", PostRouting, 99)), if config.masquerade { &leave } else { &leave[..2] });
-    // A pod must not get a port that hostlane listens on, or its entry would capture the packets for it.
-    let [tcp, udp] = [TCP, UDP].map(|it| rule().is(Transport, [it]).masquerade(&free_ports, it == TCP));
-    chain("translate", None, &[tcp, udp, rule().statement("masq")]);
+    // A pod must not get a port that hostlane listens on, or its entry would capture the packets for it. Within a
+    // range, masquerade keeps a port that is free; with none, it keeps one under 1024 there, as NFS servers demand.
+    let from = |protocol, ports: &RangeInclusive<u16>| {
+        rule().is(Transport, [protocol]).within(Field::Header(0, 2), port_bounds(ports))
+    };
+    let around_tunnel =
+        [1024..=config.vxlan_port.saturating_sub(1), config.vxlan_port.saturating_add(1)..=u16::MAX];
+    let kept = around_tunnel.iter().filter(|ports| !ports.is_empty() && *ports.start() >= 1024);
+    let mut translate = Vec::from_iter([TCP, UDP].map(|it| from(it, &(0..=1023)).statement("masq")));
+    translate.extend(kept.map(|ports| from(UDP, ports).masquerade(ports, false)));
+    translate.extend([TCP, UDP].map(|it| rule().is(Transport, [it]).masquerade(&free_ports, it == TCP)));
+    translate.push(rule().statement("masq"));
+    chain("translate", None, &translate);
     chains
 }
 

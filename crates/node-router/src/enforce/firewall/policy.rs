@@ -9,6 +9,7 @@
 //!
 //! Rules read conntrack's tuples, not the packet: the client is the original source, and the server is
 //! the reply's source. That gives replies and related ICMP the verdict of their connection, after DNAT.
+//! A node-local DNS cache has its packets skip conntrack, so egress has a second set of rules, which read the packet.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{BuildHasher, Hash, RandomState};
@@ -21,7 +22,7 @@ use hostlane_model::sandbox::Sandbox;
 use netlink_packet_netfilter::nftables::Verdict;
 use rangemap::RangeInclusiveSet;
 
-use super::base::{ESTABLISHED, NEW, TCP, UDP, in_state, rule, tcp_reset};
+use super::base::{ESTABLISHED, NEW, TCP, UDP, UNTRACKED, in_state, rule, tcp_reset};
 use super::ruleset::{Chain, Element, Kind, Ruleset, numbers, pod_chain, set_name};
 use crate::enforce::denials;
 use crate::netlink::rule::{Field, Rule, link, octets};
@@ -36,8 +37,15 @@ pub fn add(ruleset: &mut Ruleset, hasher: &RandomState, snapshot: &Snapshot) {
     let families = snapshot.sandboxes.values().flat_map(|sandbox| &sandbox.addresses).map(|own| own.family());
     let families = &Vec::from_iter(families.collect::<BTreeSet<_>>());
     for direction in [Direction::Ingress, Direction::Egress] {
-        let mut compiler =
-            Compiler { ruleset, hasher, snapshot, families, direction, policies: HashMap::new() };
+        let mut compiler = Compiler {
+            ruleset,
+            hasher,
+            snapshot,
+            families,
+            direction,
+            is_tracked: true,
+            policies: HashMap::new(),
+        };
         let verdicts: Vec<_> = snapshot.sandboxes.values().map(|sandbox| compiler.pod(sandbox)).collect();
         ruleset.set(direction.label().into(), Kind::Verdicts).extend(verdicts);
     }
@@ -50,8 +58,10 @@ struct Compiler<'a> {
     /// Those that the node's pods have.
     families: &'a [Family],
     direction: Direction,
+    /// Which of the two sets of rules is being compiled.
+    is_tracked: bool,
     /// The jump to each policy that has been compiled.
-    policies: HashMap<&'a str, Rule>,
+    policies: HashMap<(&'a str, bool), Option<Rule>>,
 }
 
 impl<'a> Compiler<'a> {
@@ -64,8 +74,15 @@ impl<'a> Compiler<'a> {
         if policies.is_empty() && !departed {
             return Element::Open(id);
         }
-        let allowing = policies.into_iter().filter(|(_, allowed)| !allowed.is_empty());
-        let mut rules: Vec<_> = allowing.map(|(name, allowed)| self.policy(name, allowed)).collect();
+        let mut jumps = |is_tracked| {
+            self.is_tracked = is_tracked;
+            Vec::from_iter(policies.iter().filter_map(|(name, allowed)| self.policy(name, allowed)))
+        };
+        let untracked = if direction == Direction::Egress { jumps(false) } else { Vec::new() };
+        let mut rules = jumps(true);
+        if !untracked.is_empty() {
+            rules.push(in_state(UNTRACKED).then(&self.jump("untracked", untracked)));
+        }
         // Through a Service, a pod may be its own peer.
         let from_itself = |own: &PodIp| rule().is(self.peer_address(own.family()), octets(own.0)).accept();
         rules.extend(sandbox.addresses.iter().map(from_itself));
@@ -80,15 +97,23 @@ impl<'a> Compiler<'a> {
     }
 
     /// The chain is named after the policy, so that an edit leaves the chains of its pods alone.
-    fn policy(&mut self, name: &'a str, allowed: &[policy::Rule]) -> Rule {
-        if let Some(jump) = self.policies.get(name) {
+    fn policy(&mut self, name: &'a str, allowed: &[policy::Rule]) -> Option<Rule> {
+        let key = (name, self.is_tracked);
+        if let Some(jump) = self.policies.get(&key) {
             return jump.clone();
         }
-        let rules = allowed.iter().flat_map(|rule| self.rule(rule)).collect();
-        let chain = self.name("policy", (name, self.direction));
-        let jump = rule().jump(&chain);
-        self.ruleset.chains.insert(chain, Chain { hook: None, rules });
-        self.policies.insert(name, jump.clone());
+        // Pods are always tracked, and only they have named ports.
+        let is_tracked = self.is_tracked;
+        let applies =
+            |rule: &&policy::Rule| is_tracked || rule.peers.iter().any(|it| !matches!(it, Peer::Pods(_)));
+        let allowed = Vec::from_iter(allowed.iter().filter(applies));
+        let jump = (!allowed.is_empty()).then(|| {
+            let rules = allowed.into_iter().flat_map(|rule| self.rule(rule)).collect();
+            let chain = self.name("policy", (key, self.direction));
+            self.ruleset.chains.insert(chain.clone(), Chain { hook: None, rules });
+            rule().jump(&chain)
+        });
+        self.policies.insert(key, jump.clone());
         jump
     }
 
@@ -105,7 +130,7 @@ impl<'a> Compiler<'a> {
         let mut rules = Vec::new();
         for &family in self.families {
             for peer in peers {
-                let Peer::Pods(group) = peer else { continue };
+                let (Peer::Pods(group), true) = (peer, self.is_tracked) else { continue };
                 let element =
                     |member: &Member| (member.port == 0).then_some(Element::Address(member.address));
                 let set = self.group("pods", *group, Kind::Addresses(family), family, element);
@@ -119,14 +144,17 @@ impl<'a> Compiler<'a> {
     /// For a few blocks, matches them all as one range, and turns back from each gap between them.
     fn blocks(&mut self, allowed: Ranges, family: Family, verdict: &Rule) -> Option<Rule> {
         let (address, kind) = (self.peer_address(family), Kind::AddressRanges(family));
+        // Conntrack's addresses know their own family, and a packet's do not.
+        let of_family = if self.is_tracked { rule() } else { rule().ip(family) };
+        let within = |range: &RangeInclusive<u128>| of_family.clone().then(&within(address, kind, range));
         if allowed.len() > FEW {
-            return Some(rule().in_set(&[address], &self.ranges(kind, allowed)).then(verdict));
+            return Some(of_family.in_set(&[address], &self.ranges(kind, allowed)).then(verdict));
         }
         let whole = *allowed.first()?.start()..=*allowed.last()?.end();
-        let gaps = allowed.gaps(&whole).map(|gap| within(address, kind, &gap).verdict(Verdict::Return, None));
+        let gaps = allowed.gaps(&whole).map(|gap| within(&gap).verdict(Verdict::Return, None));
         let rules: Vec<_> = gaps.chain([verdict.clone()]).collect();
         let verdict = if rules.len() == 1 { verdict } else { &self.jump("blocks", rules) };
-        Some(within(address, kind, &whole).then(verdict))
+        Some(within(&whole).then(verdict))
     }
 
     /// Tests of which any one matches the protocol and port.
@@ -136,6 +164,7 @@ impl<'a> Compiler<'a> {
         let mut tests = Vec::new();
         for port in ports {
             match port {
+                Port::Named(..) | Port::Resolved(..) if !self.is_tracked => {}
                 Port::Range(protocol, range) if !range.is_empty() => {
                     numbered
                         .entry(*protocol)
@@ -157,7 +186,11 @@ impl<'a> Compiler<'a> {
         for (protocol, ranges) in numbered {
             let ports = self.numbered_ports(protocol, ranges);
             for &family in self.families {
-                tests.extend(ports.iter().map(|port| speaks(family, protocol).then(port)));
+                let speaks = match self.is_tracked {
+                    true => speaks(family, protocol),
+                    false => rule().ip(family).is(Field::Transport, [number_of(protocol)]),
+                };
+                tests.extend(ports.iter().map(|port| speaks.clone().then(port)));
             }
         }
         for (protocol, names) in named {
@@ -171,18 +204,23 @@ impl<'a> Compiler<'a> {
 
     fn numbered_ports(&mut self, protocol: Protocol, mut ranges: Ranges) -> Vec<Rule> {
         let (single, wide): (Ranges, Ranges) = ranges.iter().cloned().partition(|it| it.start() == it.end());
+        let (protocol_field, port) = if self.is_tracked {
+            (Field::Protocol, Field::ServerPort)
+        } else {
+            (Field::Transport, Field::Header(2, 2))
+        };
         let mut tests = Vec::new();
         // A hash finds a single port sooner than a tree of ranges does.
         if single.len() > FEW {
             let set = self.name("numbers", (protocol, &single));
-            tests.push(rule().in_set(&[Field::Protocol, Field::ServerPort], &set));
+            tests.push(rule().in_set(&[protocol_field, port], &set));
             let elements = single.iter().map(|it| Element::Port(number_of(protocol), *it.start() as u16));
             self.ruleset.set(set, Kind::Ports).extend(elements);
             ranges = wide;
         }
         match ranges.len() > FEW {
-            true => tests.push(rule().in_set(&[Field::ServerPort], &self.ranges(Kind::PortRanges, ranges))),
-            false => tests.extend(ranges.iter().map(|it| within(Field::ServerPort, Kind::PortRanges, it))),
+            true => tests.push(rule().in_set(&[port], &self.ranges(Kind::PortRanges, ranges))),
+            false => tests.extend(ranges.iter().map(|it| within(port, Kind::PortRanges, it))),
         }
         tests
     }
@@ -213,7 +251,11 @@ impl<'a> Compiler<'a> {
     }
 
     fn peer_address(&self, family: Family) -> Field {
-        address_of(self.direction == Direction::Ingress, family)
+        if self.is_tracked {
+            address_of(self.direction == Direction::Ingress, family)
+        } else {
+            Field::Destination(family)
+        }
     }
 
     fn own_address(&self, family: Family) -> Field {

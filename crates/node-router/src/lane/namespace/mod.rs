@@ -97,8 +97,8 @@ impl Namespace {
         let (links, namespace) = self.ensure_link()?;
         // Until the controller is heard from, the previous router's routes stand.
         let Some(own) = snapshot.own_node() else { return Ok(Uplinks::new()) };
-        let found =
-            uplinks::find(&self.node, &links, own, snapshot).context("finding the way to each node")?;
+        let found = uplinks::find(&self.node, &links, own, snapshot, self.config.mtu)
+            .context("finding the way to each node")?;
         let usable =
             BTreeMap::from_iter(found.iter().filter_map(|(node, it)| Some((node.0, *it.as_ref().ok()?))));
 

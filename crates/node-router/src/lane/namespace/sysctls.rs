@@ -12,7 +12,9 @@ use hostlane_kernel::netns;
 use crate::sysctl;
 
 const ROOT: &str = "/proc/sys/net";
-const OWN: [(&str, &str); 8] = [
+const OWN: [(&str, &str); 9] = [
+    // A companion gets the backlog of its listener, to which the pod's own setting has applied.
+    ("core/somaxconn", "65535"),
     // Below the ports of pods, so that no server sees one peer address twice, and below the node's.
     ("ipv4/ip_local_port_range", "1024\t32767"),
     ("ipv4/tcp_tw_reuse", "1"),
@@ -32,8 +34,7 @@ pub fn copy(namespace: &File, lane_ports: &RangeInclusive<u16>) -> Result<()> {
         .flatten()
         .filter(|it| it.file_name().as_encoded_bytes().starts_with(b"tcp_"));
     let read = |path: PathBuf| fs::read_to_string(&path).ok().map(|value| (path, value));
-    let mut copied =
-        BTreeMap::from_iter(tcp.map(|it| it.path()).chain([root.join("core/somaxconn")]).filter_map(read));
+    let mut copied = BTreeMap::from_iter(tcp.map(|it| it.path()).filter_map(read));
     copied.retain(|path, _| {
         !OWN.iter().any(|(own, _)| path.ends_with(own)) && !path.ends_with("tcp_fastopen_key")
     });

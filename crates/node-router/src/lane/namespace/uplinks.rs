@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use hostlane_model::address::NodeIp;
 use hostlane_model::sandbox::LINK_PREFIX;
 use hostlane_model::view::Node;
-use hostlane_model::wiring::TUNNEL;
+use hostlane_model::wiring::{TUNNEL, tunnel_overhead};
 use ipnet::IpNet;
 use rtnetlink::packet_route::address::AddressScope;
 use rtnetlink::packet_route::link::{LinkAttribute, LinkLayerType, LinkMessage};
@@ -26,15 +26,18 @@ pub struct Uplink {
     pub mtu: u32,
 }
 
-/// For every node of the snapshot, `own` included.
+/// For every node of the snapshot, `own` included. An operator who has set `pod_mtu` knows of a narrow path.
 pub fn find(
     routing: &Routing,
     links: &Links,
     own: &Node,
     snapshot: &Snapshot,
+    pod_mtu: Option<u32>,
 ) -> io::Result<BTreeMap<NodeIp, Result<Uplink, Obstacle>>> {
     let by_index: HashMap<_, _> =
         links.iter().map(|(name, link)| (link.header.index, (name, link))).collect();
+    let overhead = tunnel_overhead(own.addresses.first().is_none_or(|address| address.0.is_ipv4()));
+    let path_mtu = pod_mtu.map_or(u32::MAX, |mtu| mtu + overhead);
     let protected = xfrm::protected()?;
     let way = |node: &Node, source: IpAddr, destination: IpAddr| {
         if source == destination {
@@ -54,10 +57,10 @@ pub fn find(
             source,
             next_hop,
             link: link.header.index,
-            mtu: mtu_of(&route).unwrap_or(link_mtu).min(link_mtu),
+            mtu: mtu_of(&route).unwrap_or(link_mtu).min(link_mtu).min(path_mtu),
         })
     };
-    let ends = snapshot.view.nodes.values().filter_map(|node| Some((node, own.lane_to(node)?)));
+    let ends = snapshot.machines().filter_map(|(_, node)| Some((node, own.lane_to(node)?)));
     Ok(ends.map(|(node, (source, destination))| (destination, way(node, source.0, destination.0))).collect())
 }
 

@@ -94,7 +94,11 @@ impl Ports {
         let held = BTreeMap::new();
         let mut ports =
             Self { guard, keeper, keepers_lost: 0, numbers, last_number, is_free, ports, slots, held };
-        ports.close(|port, is_listening| port.sandbox.0 == PROBE_SANDBOX || !is_listening);
+        // A firewall may no longer let through those of an earlier range. Their listeners will ask again.
+        let numbers = ports.numbers.clone();
+        ports.close(|port, is_listening| {
+            port.sandbox.0 == PROBE_SANDBOX || !is_listening || !numbers.contains(&port.number)
+        });
         ports
     }
 
@@ -104,6 +108,12 @@ impl Ports {
 
     pub fn of(&self, sandbox: SandboxId) -> impl Iterator<Item = &LanePort> {
         self.ports.range((sandbox, 0)..=(sandbox, u16::MAX)).map(|(_, port)| port)
+    }
+
+    /// The cookies of the listeners at each of the sandbox's bind addresses.
+    pub fn listeners(&self, sandbox: SandboxId) -> BTreeMap<SocketAddr, BTreeSet<u64>> {
+        let cookies = |port: &LanePort| self.slots_of(port).map(|(_, taken)| taken.cookie).collect();
+        self.of(sandbox).map(|port| (port.bind.address, cookies(port))).collect()
     }
 
     pub fn at(&mut self, slot: Slot) -> Option<&mut LanePort> {

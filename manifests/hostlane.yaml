@@ -204,6 +204,7 @@ spec:
             - --lane-ports=61000-64999
             - --max-pod-sockets=16384
             - --max-pod-buffer-mib=256
+            - --keepalive-seconds=120
             - --deny-action=drop
             - "--nri-socket=/host/nri/nri.sock"
           image: "hostlane:0.1.0"

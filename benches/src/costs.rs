@@ -6,6 +6,7 @@ use hostlane_e2e::*;
 
 use crate::measure::{Bound, Figure, Placement, take_turns};
 use crate::ratio::{Ratio, quantile};
+use crate::shortcut::Filters;
 use crate::stage::{LOAD, Network, Stage, on_the_lab, pinned, ptp};
 use crate::workloads::{CONNECT, load};
 
@@ -62,11 +63,15 @@ pub fn large_policies(time: Duration) -> Vec<Figure> {
             check(attempt.status == 0, attempt)
         });
     }
+    // The shortcut would hide the firewall's cost.
+    let shells = test.pods([node_shell(0), node_shell(1)]);
+    let filters = Filters::find(&shells);
     let rates = take_turns(servers.len(), time, |index, _| {
+        filters.switch(false);
         load(&client, &format!("exchange {} 1000", servers[index].at(PORT))).rate
     });
     let figure = |index: usize| {
-        let title = format!("An overlay round trip under a policy of 5,000 {}, against none", names[index]);
+        let title = format!("A slow-path round trip under a policy of 5,000 {}, against none", names[index]);
         Figure::of_ratio(&title, Ratio::of(&rates[0], &rates[index]), Bound::AtMost(1.05))
     };
     (1..servers.len()).map(figure).collect()

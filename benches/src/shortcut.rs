@@ -11,23 +11,39 @@ use crate::workloads::{self, Turn, load};
 
 static FILTERS: Module = Module { name: "shortcut", source: include_str!("shortcut.py"), imports: &[&NODE] };
 
+/// The shortcut's filters on the nodes of these shells. They are back when it is dropped.
+pub struct Filters<'a>(&'a [Pod]);
+
+impl<'a> Filters<'a> {
+    pub fn find(shells: &'a [Pod]) -> Self {
+        in_parallel(shells, |shell| shell.call::<()>(&FILTERS, "find", json!({})));
+        Self(shells)
+    }
+
+    pub fn switch(&self, on: bool) {
+        in_parallel(self.0, |shell| shell.call::<()>(&FILTERS, "switch", json!({"on": on})));
+    }
+}
+
+impl Drop for Filters<'_> {
+    fn drop(&mut self) {
+        self.switch(true);
+    }
+}
+
 /// The same pods take turns with the filters on both nodes, and with none.
 pub fn against_none(time: Duration) -> Vec<Figure> {
     let test = Test::start();
     let (networks, placements) =
         ([Network::Host, Network::Overlay, Network::Lane], [Placement::Across, Placement::Local]);
     let stage = Stage::set(&test, workloads::APPS, &networks, &placements);
-    let call = |function, arguments: Value| {
-        in_parallel(&stage.shells, |shell| shell.call::<()>(&FILTERS, function, arguments.clone()))
-    };
-    call("find", json!({}));
-    let _restore = Undo::by(|| drop(call("switch", json!({"on": true}))));
+    let filters = Filters::find(&stage.shells);
     let measure = |(name, network, placement): (&str, Network, Placement)| {
         let workload = workloads::ALL.iter().find(|it| it.name == name).expect("it is a workload");
         let (cast, (port, script)) = (&stage.casts[&network], workload.server);
         stage.serve(port, script);
         let rates = take_turns(2, time, |index, round| {
-            call("switch", json!({"on": index == 1}));
+            filters.switch(index == 1);
             let (client, server) = (&cast.clients[&placement], &cast.server);
             (workload.turn)(&Turn { client, server, address: cast.at(port), round }).rate
         });

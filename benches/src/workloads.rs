@@ -395,8 +395,9 @@ fn start_processes(&Turn { client, round, .. }: &Turn) -> Sample {
     if round == 0 {
         client.write(EMPTY, compile_c("cc", "-shared -nostdlib -xc", &["/dev/null"]));
     }
-    let output =
-        client.sh(&format!("LD_PRELOAD=${{LD_PRELOAD:-{EMPTY}}} exec {LOAD} load spawn 30 /bin/true"));
+    let output = client.sh(&format!(
+        "LD_PRELOAD=$(printenv LD_PRELOAD || echo {EMPTY}) exec {LOAD} load spawn 30 /bin/true"
+    ));
     serde_json::from_str(&output).expect("a sample")
 }
 

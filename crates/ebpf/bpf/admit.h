@@ -79,6 +79,16 @@ int pick_slot(struct sk_reuseport_md *ctx)
 		    !bpf_sk_select_reuseport(ctx, &companions, &slot, 0))
 			return SK_PASS;
 	}
+
+	// Any companion will do for a listener that has none: the keeper rings its doorbell.
+	__u64 *deadline = bpf_map_lookup_elem(&unlisted, &port->sandbox);
+	if (!deadline || *deadline < bpf_ktime_get_coarse_ns())
+		return SK_DROP;
+	for (__u32 i = 0; i < MAX_SLOTS && i < port->slots; i++) {
+		__u32 slot = lane_port << 16 | i;
+		if (!bpf_sk_select_reuseport(ctx, &companions, &slot, 0))
+			return SK_PASS;
+	}
 	return SK_DROP;
 }
 

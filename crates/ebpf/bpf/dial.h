@@ -35,7 +35,7 @@ static __always_inline bool within_quota(__u64 sandbox)
 	return open < most && open + waiting < (most > SOURCE_PORTS_PER_POD ? most : SOURCE_PORTS_PER_POD);
 }
 
-static __always_inline bool is_in_namespace(struct bpf_sock_addr *ctx)
+static __always_inline bool is_in_namespace(void *ctx)
 {
 	struct namespace *lane = only_entry(&namespace);
 	return lane && lane->cookie == bpf_get_netns_cookie(ctx);

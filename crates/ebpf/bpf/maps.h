@@ -13,8 +13,9 @@ enum role {
 
 // Options that a pod may set and read back, but that never reach the host socket.
 enum shadow {
-	// The layout has three unused places first.
-	SHADOW_V6ONLY = 3,
+	// The layout has two unused places first.
+	SHADOW_MARK = 2,
+	SHADOW_V6ONLY,
 	SHADOW_REUSEADDR,
 	SHADOW_REUSEPORT,
 	SHADOWS,
@@ -174,6 +175,8 @@ MAP(handshakes, LRU_HASH, 0, 32768, struct handshake_key, struct handshake);
 // By slot. The kernel takes a socket out of a sockhash when it closes, and holds no descriptor of it.
 MAP(listeners, SOCKHASH, 0, 16384, __u32, __u64);
 MAP(companions, SOCKHASH, 0, 16384, __u32, __u64);
+// By sandbox: until when it may have a listener that it could not show to the router. A deadline, as of a lease.
+MAP(unlisted, LRU_HASH, 0, 1024, __u64, __u64);
 MAP(accept_counts, HASH, BPF_F_NO_PREALLOC, 16384, __u32, struct accept_counts);
 
 MAP(namespace, ARRAY, 0, 1, __u32, struct namespace);

@@ -12,10 +12,12 @@
 
 #include "dial.h"
 #include "maps.h"
+#include "swap.h"
 
 #define SOL_TLS 282
 // Later than some distributions' headers.
 #define OPTION_IP_LOCAL_PORT_RANGE 51
+#define OPTION_TCP_AO_ADD_KEY 38
 #define OPTION_TCP_RTO_MAX_MS 44
 #define OPTION_TCP_RTO_MIN_US 45
 #define OPTION_TCP_DELACK_MAX_US 46
@@ -38,6 +40,8 @@ enum treatment {
 static __always_inline int socket_treatment(int name)
 {
 	switch (name) {
+	case SO_MARK:
+		return SHADOW_MARK;
 	case SO_REUSEADDR:
 		return SHADOW_REUSEADDR;
 	case SO_REUSEPORT:
@@ -175,11 +179,61 @@ static __always_inline int treatment_of(int level, int name)
 	return FORBIDDEN;
 }
 
+#define OPTION(level, name) ((__u64)(level) << 32 | (__u32)(name))
+
+// Before a connection, an unlisted option only sends a socket to the overlay. Afterwards it is too late for that.
+static __always_inline int unlisted_treatment(int level, int name)
+{
+	switch (OPTION(level, name)) {
+	// These speak of the pod's links, routes or packets.
+	case OPTION(SOL_SOCKET, SO_BINDTODEVICE):
+	case OPTION(SOL_SOCKET, SO_BINDTOIFINDEX):
+	case OPTION(SOL_SOCKET, SO_DONTROUTE):
+	case OPTION(IPPROTO_IP, IP_UNICAST_IF):
+	case OPTION(IPPROTO_IPV6, IPV6_UNICAST_IF):
+	case OPTION(IPPROTO_IPV6, IPV6_PKTINFO):
+	case OPTION(IPPROTO_IPV6, IPV6_2292PKTOPTIONS):
+	case OPTION(IPPROTO_IPV6, IPV6_HOPOPTS):
+	case OPTION(IPPROTO_IPV6, IPV6_DSTOPTS):
+	case OPTION(IPPROTO_IPV6, IPV6_RTHDR):
+	case OPTION(IPPROTO_IPV6, IPV6_RTHDRDSTOPTS):
+	case OPTION(IPPROTO_IPV6, IPV6_FLOWLABEL_MGR):
+		return IGNORED;
+	// A filter would read the node's frames, and a key names the peer's pod. To ignore either would be a lie.
+	case OPTION(SOL_SOCKET, SO_ATTACH_FILTER):
+	case OPTION(SOL_SOCKET, SO_ATTACH_BPF):
+	case OPTION(IPPROTO_TCP, TCP_MD5SIG):
+	case OPTION(IPPROTO_TCP, TCP_MD5SIG_EXT):
+	case OPTION(IPPROTO_TCP, OPTION_TCP_AO_ADD_KEY):
+	case OPTION(IPPROTO_TCP, TCP_REPAIR):
+		return FORBIDDEN;
+	}
+	return ALLOWED;
+}
+
+static __always_inline int treatment_for(struct bpf_sockopt *ctx, struct tag *tag)
+{
+	int treatment = treatment_of(ctx->level, ctx->optname);
+	if (treatment != FORBIDDEN && treatment != SHADOW_MARK)
+		return treatment;
+	// A socket of version 0.1.0 has no boundary behind it.
+	if ((tag->role != ROLE_CLIENT && tag->role != ROLE_SERVER) || !is_in_namespace(ctx))
+		return FORBIDDEN;
+	return treatment == FORBIDDEN ? unlisted_treatment(ctx->level, ctx->optname) : treatment;
+}
+
 SEC("cgroup/setsockopt")
 int set_option(struct bpf_sockopt *ctx)
 {
 	struct tag *tag = tag_of(ctx->sk);
-	__u32 treatment = tag ? treatment_of(ctx->level, ctx->optname) : ALLOWED;
+	if (tag && ctx->level == LEVEL_SWAP) {
+		struct swap *swap = ctx->optval;
+		if ((void *)(swap + 1) > ctx->optval_end || !loses_nothing(swap))
+			return refuse(EBUSY);
+		ctx->optlen = KERNEL_SKIPS;
+		return ALLOW;
+	}
+	__u32 treatment = tag ? treatment_for(ctx, tag) : ALLOWED;
 	if (!tag || treatment == ALLOWED) {
 		ctx->optlen = KERNEL_USES_ORIGINAL;
 		return ALLOW;
@@ -207,7 +261,7 @@ int set_option(struct bpf_sockopt *ctx)
 		return refuse(EINVAL);
 	barrier_var(treatment);
 	if (treatment < SHADOWS)
-		tag->shadow[treatment] = !!*value;
+		tag->shadow[treatment] = treatment == SHADOW_MARK ? *value : !!*value;
 	ctx->optlen = KERNEL_SKIPS;
 	return ALLOW;
 }

@@ -1,8 +1,7 @@
 //! Doorbells: for a lane connection that the program will not accept from the companion, a connection
 //! to its own listener, from the client's pod address. The shim swaps it for the host socket.
 
-use std::collections::HashMap;
-use std::fs::File;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
@@ -12,11 +11,13 @@ use std::time::{Duration, Instant};
 use hostlane_ebpf::guard::Guard;
 use hostlane_ebpf::guard::records::Slot;
 use hostlane_kernel::diag::SocketDiag;
-use hostlane_kernel::netns;
 use hostlane_kernel::socket::set_option;
 use hostlane_wire::DOORBELL_MARK;
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, RecvFlags, SendFlags, sockopt};
+
+use crate::placeholders::{Connection, Placeholders};
+use crate::pod_network::PodNetwork;
 
 /// Past this many unanswered doorbells, connections wait in their companions.
 const MAX_RINGING: usize = 1024;
@@ -30,9 +31,9 @@ const PREVIEW: usize = 4096;
 pub type DoorbellKey = (SocketAddr, u16);
 
 pub struct Doorbells {
-    lane_netns: File,
-    pod_netns: File,
-    pod_sockets: SocketDiag,
+    network: PodNetwork,
+    /// Kept here, because one would take its doorbell's packets.
+    placeholders: Placeholders,
     ringing: HashMap<DoorbellKey, Doorbell>,
 }
 
@@ -59,12 +60,14 @@ enum DoorbellState {
 
 impl Doorbells {
     pub fn new(pod_netns: &Path) -> io::Result<Self> {
-        Ok(Self {
-            lane_netns: File::open("/proc/thread-self/ns/net")?,
-            pod_netns: netns::open(pod_netns)?,
-            pod_sockets: netns::run_in(pod_netns, SocketDiag::open)??,
-            ringing: HashMap::new(),
-        })
+        let (placeholders, ringing) = Default::default();
+        Ok(Self { network: PodNetwork::open(pod_netns)?, placeholders, ringing })
+    }
+
+    /// Gives these a placeholder each, unless a doorbell shows them already.
+    pub fn show(&mut self, mut connections: HashSet<Connection>, most: usize) {
+        connections.retain(|it| !(it.is_accepted && self.ringing.contains_key(&(it.peer, it.local.port()))));
+        self.placeholders.follow(&connections, most, &mut self.network);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -85,6 +88,7 @@ impl Doorbells {
         let (client, server) = (tag.peer.with_port(tag.peer_port), tag.local.with_port(tag.local_port));
         // The client has reused its port, so the connection that waited under that name is over.
         self.ringing.remove(&(client, server.port()));
+        self.placeholders.remove(Connection { local: server, peer: client, is_accepted: true });
         let Ok(bell) = self.connect(client, server) else { return };
 
         let (slot, rung) = (tag.slot, Instant::now());
@@ -118,7 +122,7 @@ impl Doorbells {
         let mut unclaimed = Vec::new();
         for key in due {
             let Some(mut doorbell) = self.ringing.remove(&key) else { continue };
-            match doorbell.look(now, key.0, &mut self.pod_sockets) {
+            match doorbell.look(now, key.0, &mut self.network.sockets) {
                 DoorbellState::Ringing => drop(self.ringing.insert(key, doorbell)),
                 DoorbellState::Unclaimed => unclaimed.push(doorbell),
                 DoorbellState::Failed => {}
@@ -129,16 +133,11 @@ impl Doorbells {
 
     /// The mark makes the pod route its replies to this socket, and not to the real client.
     fn connect(&self, client: SocketAddr, server: SocketAddr) -> io::Result<OwnedFd> {
-        let (family, level, transparent) = match client {
-            SocketAddr::V4(_) => (AddressFamily::INET, libc::IPPROTO_IP, libc::IP_TRANSPARENT),
-            SocketAddr::V6(_) => (AddressFamily::INET6, libc::IPPROTO_IPV6, libc::IPV6_TRANSPARENT),
+        let (level, transparent) = match client {
+            SocketAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_TRANSPARENT),
+            SocketAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_TRANSPARENT),
         };
-        netns::enter(&self.pod_netns)?;
-        let bell =
-            net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None);
-        netns::enter(&self.lane_netns).expect("a pod's thread must make spares in the lane's namespace");
-        let bell = bell?;
-
+        let bell = self.network.socket_for(client)?;
         set_option(&bell, level, transparent, 1)?;
         set_option(&bell, libc::SOL_SOCKET, libc::SO_MARK, DOORBELL_MARK)?;
         sockopt::set_socket_linger(&bell, Some(Duration::ZERO))?;

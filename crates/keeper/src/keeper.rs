@@ -15,6 +15,7 @@ use hostlane_kernel::seccomp::Filter;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use rustix::net::{SocketFlags, SocketType, accept_with};
 
+use crate::census::{self, Mailboxes};
 use crate::pod::{Order, PodThread};
 use crate::spares::SocketFactory;
 use crate::supervisor::{Lane, PodLane, Supervisor};
@@ -24,6 +25,7 @@ pub struct Keeper {
     build: String,
     run_dir: PathBuf,
     pods: HashMap<u64, PodThread>,
+    census: Mailboxes,
     companions: HashMap<Slot, Held>,
     lanes: HashMap<u64, PodLane>,
     /// Each is held by its supervisor, for as long as a process is under it.
@@ -41,8 +43,10 @@ type Reply = (Answer, Option<Arc<OwnedFd>>);
 
 impl Keeper {
     pub fn new(guard: Guard, run_dir: &Path) -> anyhow::Result<Self> {
+        let guard = Arc::new(guard);
         Ok(Self {
-            guard: Arc::new(guard),
+            census: census::start(guard.clone())?,
+            guard,
             build: control::build_of(Path::new("/proc/self/exe"))?,
             run_dir: run_dir.into(),
             pods: HashMap::new(),
@@ -104,14 +108,15 @@ impl Keeper {
             Command::Dismiss { sandbox } => {
                 self.companions.retain(|_, held| held.sandbox != sandbox);
                 self.lanes.remove(&sandbox);
+                self.census.lock().remove(&sandbox);
                 if let Some(pod) = self.pods.remove(&sandbox) {
-                    pod.order(Order::Stop);
+                    pod.mailbox.send(Order::Stop);
                 }
             }
             Command::CloseCompanion { sandbox, slot } => {
                 self.companions.remove(&slot);
                 if let Some(pod) = self.pods.get(&sandbox) {
-                    pod.order(Order::Release(slot));
+                    pod.mailbox.send(Order::Release(slot));
                 }
             }
             Command::Retire => {}
@@ -125,7 +130,9 @@ impl Keeper {
         factory.set_limits(spec);
         if self.pods.get(&spec.sandbox).is_none_or(PodThread::has_ended) {
             self.companions.retain(|_, held| held.sandbox != spec.sandbox);
-            self.pods.insert(spec.sandbox, PodThread::start(spec, factory, self.events.0.clone())?);
+            let pod = PodThread::start(spec, factory, self.events.0.clone())?;
+            self.census.lock().insert(spec.sandbox, pod.mailbox.clone());
+            self.pods.insert(spec.sandbox, pod);
         }
         Ok(())
     }
@@ -164,7 +171,7 @@ impl Keeper {
         });
         // A companion of no pod answers probes, and the router accepts from it.
         if let Some(pod) = pod {
-            pod.order(Order::Watch(spec.slot, socket.clone()));
+            pod.mailbox.send(Order::Watch(spec.slot, socket.clone()));
             self.companions.insert(spec.slot, Held { sandbox: spec.sandbox, socket: socket.clone() });
         }
         Ok(socket)
@@ -173,7 +180,8 @@ impl Keeper {
     fn retire(self) {
         let _ = self.retired.write(1);
         drop(self.companions);
-        self.pods.values().for_each(|pod| pod.order(Order::Drain));
+        self.census.lock().clear();
+        self.pods.values().for_each(|pod| pod.mailbox.send(Order::Drain));
         self.pods.into_values().for_each(PodThread::join);
     }
 }

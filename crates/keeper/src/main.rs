@@ -4,10 +4,13 @@
 //! is attached, and for the lane's namespace. The main thread obeys the router and touches nothing that a pod could make it wait on;
 //! each pod and each seccomp filter gets a thread, so that a pod can stall only itself.
 
+mod census;
 mod companion;
 mod doorbell;
 mod keeper;
+mod placeholders;
 mod pod;
+mod pod_network;
 mod poller;
 mod relay;
 mod short_connections;

@@ -1,6 +1,6 @@
 //! One pod's thread: answers its keeper socket, and tends its companions, doorbells and relays.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -8,8 +8,8 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use hostlane_ebpf::guard::Guard;
 use hostlane_ebpf::guard::records::{Address, Slot};
+use hostlane_ebpf::guard::{self, Guard};
 use hostlane_keeper::control::{KeeperEvent, PodSpec};
 use hostlane_kernel::passing;
 use hostlane_wire::KEEPER_SOCKET;
@@ -20,6 +20,7 @@ use rustix::net::{RecvFlags, SocketFlags, SocketType, accept_with, recv};
 
 use crate::companion::Companion;
 use crate::doorbell::{Doorbell, Doorbells};
+use crate::placeholders::Connection;
 use crate::poller::{Poller, Source};
 use crate::relay::{Progress, Relay};
 use crate::spares::{SocketFactory, Spares};
@@ -31,11 +32,18 @@ const SILENCE: Duration = Duration::from_secs(1);
 /// After this many requests that came to nothing, the thread rests, which caps them at 10,000 a second.
 const REJECTED_BURST: u32 = 100;
 const PAUSE: Duration = Duration::from_millis(10);
+/// Longer than a lease. By then the router is back, or the listener's clients take the overlay.
+const UNLISTED: Duration = Duration::from_secs(3);
 pub const STACK: usize = 256 * 1024;
 
 pub enum Order {
     Watch(Slot, Arc<OwnedFd>),
     Release(Slot),
+    /// All of the pod's lane connections, and how many may have a placeholder.
+    Show {
+        connections: HashSet<Connection>,
+        most: usize,
+    },
     /// Take nothing new, and end after the last doorbell and relay.
     Drain,
     Stop,
@@ -43,9 +51,22 @@ pub enum Order {
 
 pub struct PodThread {
     pub factory: Arc<SocketFactory>,
+    pub mailbox: Mailbox,
+    thread: JoinHandle<()>,
+}
+
+#[derive(Clone)]
+pub struct Mailbox {
     orders: mpsc::Sender<Order>,
     alarm: Arc<EventFd>,
-    thread: JoinHandle<()>,
+}
+
+impl Mailbox {
+    pub fn send(&self, order: Order) {
+        if self.orders.send(order).is_ok() {
+            let _ = self.alarm.write(1);
+        }
+    }
 }
 
 impl PodThread {
@@ -61,6 +82,7 @@ impl PodThread {
         poller.watch(&*alarm, Source::Orders)?;
         poller.watch(&socket, Source::Socket)?;
         let pod = Pod {
+            sandbox: spec.sandbox,
             spares: Spares::new(factory.clone()),
             doorbells: Doorbells::new(&spec.netns)?,
             guard: factory.guard.clone(),
@@ -76,13 +98,7 @@ impl PodThread {
         };
         let heard = alarm.clone();
         let thread = thread::Builder::new().stack_size(STACK).spawn(move || pod.run(&heard, &received))?;
-        Ok(Self { factory, orders, alarm, thread })
-    }
-
-    pub fn order(&self, order: Order) {
-        if self.orders.send(order).is_ok() {
-            let _ = self.alarm.write(1);
-        }
+        Ok(Self { factory, mailbox: Mailbox { orders, alarm }, thread })
     }
 
     pub fn has_ended(&self) -> bool {
@@ -95,6 +111,7 @@ impl PodThread {
 }
 
 struct Pod {
+    sandbox: u64,
     guard: Arc<Guard>,
     poller: Poller,
     events: mpsc::Sender<KeeperEvent>,
@@ -154,7 +171,9 @@ impl Pod {
                 }
             }
             Order::Release(slot) => self.release(slot),
+            Order::Show { connections, most } => self.doorbells.show(connections, most),
             Order::Drain => {
+                self.doorbells.show(HashSet::new(), 0);
                 self.socket = None;
                 self.spares.close();
                 self.companions.drain().for_each(|(_, companion)| self.poller.forget(&companion.socket));
@@ -245,6 +264,11 @@ impl Pod {
                     return Ok(false);
                 };
                 companion.leave_to_program();
+                passing::send(caller, &[YES], None)?;
+            }
+            Request::Unlisted => {
+                let deadline = (guard::now() + UNLISTED).as_nanos() as u64;
+                self.guard.unlisted.insert(&self.sandbox, &deadline)?;
                 passing::send(caller, &[YES], None)?;
             }
         }

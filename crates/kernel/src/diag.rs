@@ -40,6 +40,7 @@ pub struct Tagged<T> {
     /// Whether its SYN is still unanswered.
     pub connecting: bool,
     pub listening: bool,
+    pub established: bool,
     pub bytes_sent: u64,
     pub bytes_received: u64,
     pub round_trip: Duration,
@@ -56,6 +57,12 @@ impl<T> Tagged<T> {
 
     pub fn peer_node(&self) -> IpAddr {
         self.id.destination_address.to_canonical()
+    }
+
+    /// Its own address and its peer's, as its packets have them.
+    pub fn ends(&self) -> [SocketAddr; 2] {
+        let SocketId { source_address, source_port, destination_port, .. } = self.id;
+        [(source_address.to_canonical(), source_port).into(), (self.peer_node(), destination_port).into()]
     }
 }
 
@@ -99,11 +106,20 @@ impl SocketDiag {
         Ok(self.find(&request_for_tuple(local, remote))?.is_some_and(|found| found.header.inode != 0))
     }
 
+    /// The user whose socket would get a packet with these addresses.
+    pub fn owner(&mut self, local: SocketAddr, remote: SocketAddr) -> io::Result<Option<u32>> {
+        Ok(self.look_up(&request_for_tuple(local, remote))?.map(|found| found.header.uid))
+    }
+
     fn find(&mut self, request: &InetRequest) -> io::Result<Option<InetResponse>> {
+        Ok(self.look_up(request)?.filter(|found| found.header.socket_id.destination_port != 0))
+    }
+
+    fn look_up(&mut self, request: &InetRequest) -> io::Result<Option<InetResponse>> {
         let mut found = None;
         match self.call(SOCK_DIAG_BY_FAMILY, NLM_F_ACK, request, &[], |response| found = Some(response)) {
             Err(error) if !is_gone(&error) => Err(error),
-            _ => Ok(found.filter(|found| found.header.socket_id.destination_port != 0)),
+            _ => Ok(found),
         }
     }
 
@@ -188,6 +204,7 @@ fn tagged<T: FromBytes>(response: InetResponse) -> Option<Tagged<T>> {
         round_trip: Duration::from_micros(info.round_trip_micros.into()),
         buffered,
         listening: 1 << response.header.state == StateFlags::LISTEN.bits(),
+        established: 1 << response.header.state == StateFlags::ESTABLISHED.bits(),
         family: response.header.family,
         id: response.header.socket_id,
     })

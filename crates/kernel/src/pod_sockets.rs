@@ -10,7 +10,7 @@ use hostlane_wire::keeper::{self, Request};
 use hostlane_wire::{KEEPER_SOCKET, ROUTER_SOCKET};
 use prost::Message;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::passing;
 
@@ -29,6 +29,10 @@ impl Router {
         message: &impl Message,
         attachment: Option<BorrowedFd<'_>>,
     ) -> Option<(R, Option<OwnedFd>)> {
+        if attachment.is_some() {
+            // The router speaks first. In a stalled one's queue, a listener would outlive its program.
+            net::recv(&self.0, &mut [0], RecvFlags::PEEK).ok()?;
+        }
         passing::send(&self.0, grpc::Request::new(method, message)?.as_bytes(), attachment).ok()?;
         let (mut reply, mut descriptors, mut buffer) = (grpc::Reply::default(), Vec::new(), [0; 256]);
         loop {

@@ -166,7 +166,7 @@ impl AsFd for Filter {
 }
 
 /// Any other filter's refusal outranks both of this one's results, so it allows nothing new.
-fn instructions() -> [sock_filter; 13] {
+fn instructions() -> [sock_filter; 15] {
     let statement = |code: u32, k: u32| sock_filter { code: code as u16, jt: 0, jf: 0, k };
     let load = |offset: usize| statement(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset as u32);
     let finish = |action: u32| statement(libc::BPF_RET | libc::BPF_K, action);
@@ -177,7 +177,9 @@ fn instructions() -> [sock_filter; 13] {
     };
     [
         load(offset_of!(seccomp_data, arch)),
-        skip(NATIVE_ARCHITECTURE.into(), 0, 9),
+        skip(NATIVE_ARCHITECTURE.into(), 0, 11),
+        load(offset_of!(seccomp_data, args) + 5 * size_of::<u64>()),
+        skip(hostlane_wire::UNTRAPPED.into(), 9, 0),
         load(offset_of!(seccomp_data, nr)),
         skip(libc::SYS_connect, 8, 0),
         skip(libc::SYS_listen, 7, 0),

@@ -25,6 +25,8 @@ pub struct TcpInfo {
     _rates: [u32; 12],
     pub bytes_acked: u64,
     pub bytes_received: u64,
+    pub segments_sent: u32,
+    pub segments_received: u32,
 }
 
 impl TcpInfo {

@@ -75,6 +75,10 @@ pub struct Config {
     #[arg(long, default_value_t = 256)]
     pub max_pod_buffer_mib: u32,
 
+    /// How often each lane connection sends a packet, so that a firewall between the nodes remembers it.
+    #[arg(long, default_value_t = 120, value_parser = clap::value_parser!(u64).range(1..=86_400))]
+    pub keepalive_seconds: u64,
+
     #[command(flatten)]
     pub cni: CniFolders,
 

@@ -83,7 +83,9 @@ impl Connect for Hooked<'_> {
     fn spare(&self, options: Options) -> Option<Owned> {
         let spare = spares::take(self.destination.ipv6)?;
         options.copy(self.fd, *spare)?;
-        spare.set_status_flags(self.known.get()?.1 | libc::O_NONBLOCK).ok().map(|()| spare)
+        let (history, flags) = self.known.get()?;
+        spare.set_status_flags(flags | libc::O_NONBLOCK).ok()?;
+        spare.can_replace(self.fd, history.watch.is_some().into()).then_some(spare)
     }
 
     fn connect(&self, spare: &Owned) -> Result<(), c_int> {

@@ -7,7 +7,7 @@ use core::ffi::{c_char, c_int, c_long, c_uint};
 use crate::next::{self, Call, Outcome};
 use crate::sys::{self, Fd};
 use crate::watch::Change;
-use crate::{accept, confinement, connect, listener, socket};
+use crate::{accept, confinement, connect, listener, preload, socket};
 
 macro_rules! hooks {
     ($($name:ident($($argument:ident),*) = $next:ident, $number:ident;)*) => {$(
@@ -36,11 +36,15 @@ hooks! {
     fcntl(fd, command, argument) = FCNTL, SYS_fcntl;
     fcntl64(fd, command, argument) = FCNTL64, SYS_fcntl;
     prctl(option, a, b, c, d) = PRCTL, SYS_prctl;
+    execve(path, arguments, environment) = EXECVE, SYS_execve;
+    chroot(path) = CHROOT, SYS_chroot;
 }
 
 #[inline(always)]
 fn handler(number: c_long) -> Option<fn(&Call) -> Outcome> {
     Some(match number {
+        libc::SYS_execve => preload::on_execve,
+        libc::SYS_chroot => preload::on_chroot,
         _ if confinement::holds() => return None,
         libc::SYS_socket => socket::create,
         libc::SYS_setsockopt => on_setsockopt,

@@ -2,6 +2,7 @@
 
 use core::arch::global_asm;
 use core::ffi::{c_char, c_int, c_void};
+use core::ptr::NonNull;
 
 use crate::sys::Errno;
 
@@ -34,7 +35,12 @@ weak_imports! {
     pthread_setcanceltype: extern "C" fn(c_int, &mut c_int) -> c_int,
     dlsym: unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void,
     dlerror: extern "C" fn() -> *mut c_char,
+    environ: NonNull<*mut *mut c_char>,
+    program_invocation_short_name: NonNull<*const c_char>,
 }
+
+// SAFETY: only the loader writes the table.
+unsafe impl Sync for Imports {}
 
 unsafe extern "C" {
     #[link_name = "hostlane_imports"]

@@ -16,9 +16,11 @@ mod hidden;
 mod hints_file;
 mod hooks;
 mod imports;
+mod launcher;
 mod listener;
 mod next;
 mod node;
+mod preload;
 mod process;
 #[cfg(panic = "abort")]
 mod runtime;
@@ -36,6 +38,7 @@ static CONSTRUCTOR: extern "C" fn() = {
         let errno = imports::errno();
         next::resolve();
         process::follow_forks();
+        preload::hide_from_a_shell();
         imports::set_errno(errno);
     }
     construct

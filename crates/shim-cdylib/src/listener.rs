@@ -4,6 +4,7 @@ use core::ffi::c_uint;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 
+use hostlane_wire::hints::Hints;
 use hostlane_wire::options::{Options, Socket};
 
 use crate::companion::Companion;
@@ -13,7 +14,7 @@ use crate::sys::Fd;
 use crate::table::{Slot, Table};
 use crate::time::Backoff;
 use crate::watch::Change;
-use crate::{process, socket};
+use crate::{hints_file, process, socket};
 
 static LISTENERS: Table<Listener> = Table::new();
 /// For a companion's number, its listener's plus one.
@@ -29,6 +30,8 @@ pub struct Listener {
     tcp: AtomicBool,
     /// The router is asked until this is positive. Each yes or no adds one.
     answers: AtomicI32,
+    /// Of the router that gave them.
+    epoch: AtomicU64,
     asked: Backoff,
     /// Whether the router last had no companion for it.
     put_off: AtomicBool,
@@ -101,6 +104,11 @@ impl Listener {
 
     /// Asks the router for the companion, unless that is settled or was tried within the last second.
     pub fn attach(&self, fd: Fd) {
+        if let Some(epoch) = hints_file::open().map(Hints::epoch)
+            && self.epoch.swap(epoch, Relaxed) != epoch
+        {
+            self.answers.fetch_min(0, Relaxed);
+        }
         if self.answers.load(Relaxed) > 0 || !self.asked.take_turn() {
             return;
         }

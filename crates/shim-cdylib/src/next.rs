@@ -5,7 +5,10 @@ use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::Relaxed;
 use core::{mem, ptr};
 
+use hostlane_wire::UNTRAPPED;
+
 use crate::imports::{self, LIBC};
+use crate::launcher;
 use crate::sys::{self, Errno, Fd};
 
 const PTHREAD_CANCEL_ASYNCHRONOUS: c_int = 1;
@@ -26,7 +29,7 @@ macro_rules! hidden_definitions {
 hidden_definitions! {
     SOCKET c"socket" SETSOCKOPT c"setsockopt" CONNECT c"connect" LISTEN c"listen" SHUTDOWN c"shutdown"
     ACCEPT c"accept" ACCEPT4 c"accept4" EPOLL_CTL c"epoll_ctl" SYSCALL c"syscall" PRCTL c"prctl"
-    CLOSE c"close" CLOSE_RANGE c"close_range" CLOSEFROM c"closefrom"
+    CLOSE c"close" CLOSE_RANGE c"close_range" CLOSEFROM c"closefrom" EXECVE c"execve" CHROOT c"chroot"
     DUP c"dup" DUP2 c"dup2" DUP3 c"dup3" FCNTL c"fcntl" FCNTL64 c"fcntl64"
 }
 
@@ -106,6 +109,11 @@ impl Call {
     ///
     /// A cancelled thread unwinds from here, so no caller may hold a value with a destructor.
     pub fn run(&self) -> sys::Result<c_int> {
+        if launcher::traps(self.number) {
+            let mut untrapped = *self;
+            untrapped.arguments[5] = UNTRAPPED as usize;
+            return untrapped.run_without_libc();
+        }
         let Some(function) = self.next.and_then(Next::function) else { return self.run_without_libc() };
         let [a, b, c, d, e, f] = self.arguments;
         let before = imports::errno();

@@ -75,7 +75,12 @@ pub fn listen(listener: Fd, foreign_option: bool) -> Listened {
         Some(_) if foreign_option => Listened::Never,
         Some((ListenReply { opened: true, .. }, Some(companion))) => Listened::Companion(companion),
         Some((ListenReply { opened: false, retry: false, .. }, _)) => Listened::Never,
-        _ => Listened::Later,
+        Some(_) => Listened::Later,
+        None => {
+            // The lane port of the listener that this one replaces is still open.
+            ask_keeper(keeper::Request::Unlisted);
+            Listened::Later
+        }
     }
 }
 
@@ -85,10 +90,13 @@ fn call_router<R: Message + Default>(
     message: &impl Message,
     attachment: Option<Fd>,
 ) -> Option<(R, Option<Owned>)> {
-    let router = ROUTER.connect(libc::SOCK_STREAM)?;
+    let (router, deadline) = (ROUTER.connect(libc::SOCK_STREAM)?, Deadline::after(TIMEOUT));
+    if attachment.is_some() {
+        // The router speaks first. In a stalled one's queue, a listener would outlive its program.
+        deadline.wait_for(*router)?;
+    }
     router.send(grpc::Request::new(path, message)?.as_bytes(), attachment).ok()?;
 
-    let deadline = Deadline::after(TIMEOUT);
     let (mut reply, mut descriptor, mut buffer) = (grpc::Reply::default(), None, [0; 256]);
     loop {
         deadline.wait_for(*router)?;

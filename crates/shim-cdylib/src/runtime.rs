@@ -57,6 +57,11 @@ unsafe extern "C" fn compare(left: *const u8, right: *const u8, length: usize) -
     (0..length).map(|index| byte(left, index) - byte(right, index)).find(|&order| order != 0).unwrap_or(0)
 }
 
+unsafe extern "C" fn length(text: *const u8) -> usize {
+    // SAFETY: as for strlen.
+    (0..).take_while(|index| unsafe { text.add(*index).read_volatile() } != 0).count()
+}
+
 /// Defines a symbol for this library alone: `no_mangle` would replace the program's.
 macro_rules! private_symbols {
     ($($name:literal = $function:ident,)*) => {$(
@@ -75,6 +80,7 @@ private_symbols! {
     "memset" = fill,
     "memcmp" = compare,
     "bcmp" = compare,
+    "strlen" = length,
 }
 
 /// The atomics on aarch64 ask libc which instructions they may use. The answer "none" suits every CPU.

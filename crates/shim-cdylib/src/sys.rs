@@ -5,7 +5,9 @@ use core::ffi::{CStr, c_int, c_long};
 use core::ops::Deref;
 use core::{mem, ptr};
 
+use hostlane_wire::UNTRAPPED;
 use hostlane_wire::address::Endpoint;
+use hostlane_wire::connect::LEVEL_SWAP;
 use hostlane_wire::options::Socket;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -125,8 +127,17 @@ impl Fd {
     }
 
     pub fn connect(self, address: &[u8]) -> Result<()> {
+        let arguments = [self.word(), input(address), address.len(), 0, 0, UNTRAPPED as usize];
         // SAFETY: the kernel reads at most the slice.
-        unsafe { call(libc::SYS_connect, [self.word(), input(address), address.len()]) }.map(drop)
+        unsafe { call(libc::SYS_connect, arguments) }.map(drop)
+    }
+
+    /// Asks the guard about this host socket. That of version 0.1.0 has no opinion.
+    pub fn can_replace(self, other: Fd, watches: c_int) -> bool {
+        let swap = [other.0, self.0, 1, watches];
+        let arguments = [self.word(), LEVEL_SWAP as usize, 0, input(&swap), size_of_val(&swap)];
+        // SAFETY: the kernel reads at most the array.
+        unsafe { call(libc::SYS_setsockopt, arguments) != Err(Errno(libc::EBUSY)) }
     }
 
     /// Sends without waiting or raising SIGPIPE.

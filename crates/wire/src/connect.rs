@@ -9,6 +9,11 @@ use crate::options::{Options, Socket};
 /// How the guard refuses a connect that has no grant: with an errno that no system call returns by itself.
 pub const NO_GRANT: c_int = 300;
 
+/// The level of a socket option by which the guard says whether a host socket can replace another. Its value is four
+/// `int`s: the other's descriptor, the host socket's, and the other's known number of descriptors and of epoll sets. It
+/// fails with `EBUSY` if the other has more of those, or an option that the host socket lacks.
+pub const LEVEL_SWAP: c_int = 0x686c;
+
 /// A program's `connect`, and the means of whoever has caught it.
 pub trait Connect {
     type Spare;

@@ -16,6 +16,8 @@ pub const SIZE: usize = WORDS * 8;
 pub const OPEN_WORD: usize = 0;
 /// The word that holds the `SO_NETNS_COOKIE` of the pod's own network namespace.
 pub const NETNS_WORD: usize = 1;
+/// The word that changes with each router, which may have closed its predecessor's companions.
+pub const EPOCH_WORD: usize = 2;
 /// The first word of [`RANGES`] address ranges, outside which nothing is a pod or a Service. Each is four
 /// words: the high and low halves of its first address, then of its last, IPv6 or IPv4-mapped.
 pub const RANGES_WORD: usize = 8;
@@ -75,6 +77,10 @@ impl<'a> Hints<'a> {
 
     pub fn netns_cookie(self) -> u64 {
         self.word(NETNS_WORD)
+    }
+
+    pub fn epoch(self) -> u64 {
+        self.word(EPOCH_WORD)
     }
 
     /// Whether the destination could be a pod or a Service.

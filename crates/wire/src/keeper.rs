@@ -33,6 +33,8 @@ pub enum Request {
     /// The caller accepts from the companion with this `SO_COOKIE` by itself, and needs no doorbell.
     /// [`NO`] means that the companion has been replaced.
     Direct { companion: u64 },
+    /// The caller has a listener that the router did not answer about.
+    Unlisted,
 }
 
 impl Request {
@@ -56,6 +58,7 @@ impl Request {
                 bytes[0] = 3;
                 bytes[16..].copy_from_slice(&companion.to_be_bytes());
             }
+            Self::Unlisted => bytes[0] = 4,
         }
         bytes
     }
@@ -69,6 +72,7 @@ impl Request {
                 port: u16::from_be_bytes([high, low]),
             }),
             [3, ..] => Some(Self::Direct { companion: u64::from_be_bytes(*bytes.last_chunk()?) }),
+            [4, ..] => Some(Self::Unlisted),
             _ => None,
         }
     }

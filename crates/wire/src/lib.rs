@@ -27,3 +27,6 @@ pub const HINTS_FILE: &str = "hints.v1";
 
 /// The `SO_MARK` of a doorbell, which the connection that the program accepts inherits.
 pub const DOORBELL_MARK: u32 = 0x686c_6462;
+
+/// As the sixth argument of a system call that has none, it lets the call pass the launcher's filter.
+pub const UNTRAPPED: u32 = 0x686c_756e;

@@ -32,6 +32,8 @@ lane:
   maxPodSockets: 16384
   # The most that the lane connections which one pod has dialed may buffer. Further ones take the overlay.
   maxPodBufferMiB: 256
+  # How often each lane connection sends a packet. Keep it under the idle timeout of any firewall between the nodes.
+  keepaliveSeconds: 120
   # RuntimeClasses whose pods share the node's kernel. Pods of any other stay on the overlay.
   runtimeClasses: [runc, crun, nvidia]
 
@@ -95,4 +97,10 @@ serviceMonitor:
   enabled: false
   interval: 30s
   # Labels that your Prometheus selects ServiceMonitors by.
+  labels: {}
+
+# Recording rules that add the lane's bytes to the kubelet's. Needs the Prometheus Operator.
+prometheusRule:
+  enabled: false
+  # Labels that your Prometheus selects PrometheusRules by.
   labels: {}

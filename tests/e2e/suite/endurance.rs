@@ -1,7 +1,8 @@
-//! The tests of `e2e` that repeat something, with their full counts, and the soak.
+//! The tests of `e2e` that repeat something, with their full counts, the soak and the ordeal.
 
 mod churn;
 mod filters;
+mod ordeal;
 mod restarts;
 mod scene;
 mod seccomp;

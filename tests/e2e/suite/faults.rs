@@ -177,12 +177,22 @@ fn damaged_or_deleted_files_are_rebuilt_and_cost_no_connection() {
     });
 }
 
+/// A lane connection idles for longer than a firewall in front of its server remembers one.
+fn assert_remembered(client: &Pod, server: &Pod, shell: &Pod) {
+    let lane = shell.in_lane();
+    let _firewall = lane.firewall("input", "tcp flags & syn == 0 ct state new drop");
+    lane.sh("sysctl -w net.netfilter.nf_conntrack_tcp_timeout_established=3");
+    let idle = Held::open(client, server, server.at(80), Path::Lane);
+    std::thread::sleep(Duration::from_secs(4));
+    idle.assert_alive();
+}
+
 #[test]
 fn past_the_lane_ports_or_a_pods_sockets_or_buffers_connections_take_the_overlay() {
     let test = Test::exclusive();
     let ([client, server], [shell]) = (test.pair(), test.pods([node_shell(1)]));
     let small = Release::change(
-        "lane.ports=65000-65015,lane.maxPodSockets=200,lane.maxPodBufferMiB=1,overlay.mtu=1350",
+        "lane.ports=65000-65015,lane.maxPodSockets=200,lane.maxPodBufferMiB=1,lane.keepaliveSeconds=1,overlay.mtu=1350",
     );
     client.await_path(server.at(80), Path::Lane);
     // A listener from before has moved to the new ports, and the lane keeps to the narrower path.
@@ -194,6 +204,8 @@ fn past_the_lane_ports_or_a_pods_sockets_or_buffers_connections_take_the_overlay
             .sh(&format!("ip route get {}", nodes()[0].address))
             .contains(&format!("mtu {path_mtu}"))
     );
+
+    assert_remembered(&client, &server, &shell);
 
     let crowd = Crowd::between(&client, &server);
     assert!((1..=200).contains(&crowd.gather(400)));

@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import os
 import select
+import signal
 import socket
 import threading
 import time
@@ -15,6 +17,7 @@ resumed = threading.Event()
 held: list[socket.socket] = []
 listeners: list[socket.socket] = []
 served: set[int] = set()
+workers: dict[int, int] = {}
 
 
 def listen(port: int, backlog: int = 128) -> socket.socket:
@@ -95,3 +98,21 @@ def last_served() -> int:
 def keep_only(count: int) -> None:
     while len(listeners) > count:
         listeners.pop().close()
+
+
+def replace_worker(port: int, accept: str) -> None:
+    """The new process listens before the old one is killed."""
+    listening, tell = os.pipe()
+    if not (worker := os.fork()):
+        listener = listen(port)
+        wait = echo.waiter(listener, accept)
+        os.close(tell)
+        echo.accept_all(listener, wait)
+        os._exit(1)
+    os.close(tell)
+    os.read(listening, 1)
+    os.close(listening)
+    if old := workers.get(port):
+        os.kill(old, signal.SIGKILL)
+        os.waitpid(old, 0)
+    workers[port] = worker

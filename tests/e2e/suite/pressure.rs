@@ -92,3 +92,31 @@ fn a_server_with_more_listeners_than_lane_ports_seldom_asks_its_router() {
     let asked = calls() - before;
     assert!(before > 0 && asked <= began.elapsed().as_secs() + 2, "{before} calls, and then {asked}");
 }
+
+#[test]
+fn a_worker_that_replaces_another_while_the_router_is_away_serves_at_once() {
+    let test = Test::exclusive();
+    let [client, server, shell] = test.pods([pod("client"), pod("server").on(1), node_shell(1)]);
+    for (port, accept) in [(81, Accept::Epoll), (82, Accept::Blocking)] {
+        let replace =
+            || server.call::<()>(&PRESSURE, "replace_worker", json!({"port": port, "accept": accept}));
+        replace();
+        client.await_path(server.at(port), Path::Lane);
+        let traffic = Traffic::short(&client, server.at(port));
+        let resume = Undo::by(|| shell.signal("hostlane-router", "CONT"));
+        shell.signal("hostlane-router", "STOP");
+        eventually("the client's lease to lapse", || {
+            replace();
+            let connections = client.connect_many(server.at(port), 5);
+            check(connections[0].path() == Path::Overlay, connections)
+        });
+        drop(resume);
+        client.await_path(server.at(port), Path::Lane);
+        // On either path, a killed worker takes its connections with it.
+        let report = traffic.stop();
+        assert!(
+            report.failed.iter().all(|it| it.ends_with("ECONNRESET") || it.ends_with("EPIPE")),
+            "{report:?}"
+        );
+    }
+}

@@ -44,6 +44,8 @@ pub struct Guard {
     /// Takes a descriptor, and gives back the socket's cookie.
     pub listeners: Map<Slot, u64>,
     pub companions: Map<Slot, u64>,
+    /// By sandbox, as a lease is.
+    pub unlisted: Map<u64, u64>,
     pub accept_counts: Map<Slot, records::AcceptCounts>,
     /// Its only key is zero.
     pub namespace: Map<u32, Namespace>,
@@ -77,11 +79,16 @@ impl Guard {
             lane_ports: Map::open(maps, "lane_ports")?,
             listeners: Map::open(maps, "listeners")?,
             companions: Map::open(maps, "companions")?,
+            unlisted: Map::open(maps, "unlisted")?,
             accept_counts: Map::open(maps, "accept_counts")?,
             namespace: Map::open(maps, "namespace")?,
             peers: Map::open(maps, "peers")?,
             pins: pins.into(),
         })
+    }
+
+    pub fn sockets(&self, diag: &mut SocketDiag) -> io::Result<Vec<LaneSocket>> {
+        lane_sockets(&self.pins, diag)
     }
 }
 

@@ -119,7 +119,7 @@ fn names_never_show_the_node() {
 }
 
 #[test]
-fn options_that_reach_beyond_the_connection_are_refused() {
+fn options_that_reach_beyond_the_connection_are_refused_until_it_is_made() {
     let rig = Rig::new();
     let bind_to_ifindex = 62;
     let forbidden = [
@@ -130,7 +130,7 @@ fn options_that_reach_beyond_the_connection_are_refused() {
         (IPPROTO_IP, libc::IP_TRANSPARENT),
         (IPPROTO_TCP, libc::TCP_REPAIR),
     ];
-    for socket in every_kind(&rig) {
+    for socket in [rig.spare(), rig.companion.try_clone().unwrap().into()] {
         for (level, name) in forbidden {
             assert_eq!(set_option(&socket, level, name, 1).unwrap_err().raw_os_error(), Some(libc::EPERM));
         }
@@ -139,6 +139,22 @@ fn options_that_reach_beyond_the_connection_are_refused() {
     rig.remove("set_option");
     let spare = rig.spare();
     forbidden.iter().for_each(|&(level, name)| set_option(&spare, level, name, 1).unwrap());
+}
+
+#[test]
+fn a_connections_mark_and_link_are_only_pretended_and_it_takes_no_filter() {
+    let rig = Rig::new();
+    let (client, server) = rig.connection();
+    let routing = [libc::SO_MARK, libc::SO_DONTROUTE, 62];
+    for socket in [&client, &server] {
+        routing.iter().for_each(|name| set_option(socket, SOL_SOCKET, *name, 7).unwrap());
+        assert_eq!(option::<u32>(socket, SOL_SOCKET, libc::SO_MARK).unwrap(), 7);
+        for (level, name) in [(SOL_SOCKET, libc::SO_ATTACH_FILTER), (IPPROTO_TCP, libc::TCP_REPAIR)] {
+            assert_eq!(set_option(socket, level, name, 1).unwrap_err().raw_os_error(), Some(libc::EPERM));
+        }
+    }
+    rig.remove("get_option");
+    assert_eq!(routing.map(|name| option::<u32>(&client, SOL_SOCKET, name).unwrap()), [0; 3]);
 }
 
 #[test]

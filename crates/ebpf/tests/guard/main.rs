@@ -11,3 +11,4 @@ mod connections;
 mod isolation;
 mod layout;
 mod rig;
+mod swap;

@@ -81,14 +81,19 @@ impl Listeners {
     pub(super) fn listen(&self, trap: &Trap) -> Option<Outcome> {
         let own = trap.process.copy_of(trap.descriptor())?;
         let is_pods = Borrowed(own.as_fd()).netns_cookie()? == trap.lane.hints()?.netns_cookie();
-        if !is_pods || name_of(&own).is_none() || trap.lane.router_is_away() {
+        if !is_pods || name_of(&own).is_none() {
             return None;
         }
         if !trap.may_wait {
             return Some(Outcome::MustWait);
         }
-        net::listen(&own, trap.call.arguments[1] as i32).ok()?;
-        self.find(trap, &own)?.attach(trap, &own);
+        if !trap.lane.router_is_away() {
+            net::listen(&own, trap.call.arguments[1] as i32).ok()?;
+            self.find(trap, &own)?.attach(trap, &own);
+        }
+        if trap.lane.router_is_away() {
+            trap.lane.ask_keeper(Request::Unlisted);
+        }
         None
     }
 
@@ -292,7 +297,7 @@ fn offer_direct(trap: &Trap, state: &mut State) {
 /// Go's runtime is known to shrug off an event for a socket that it has closed.
 fn epoll_copy(process: &Process, own: &OwnedFd, companion: &OwnedFd) -> Option<()> {
     let edge = EventFlags::IN | EventFlags::ET;
-    let registrations = process.is_go.then(|| process.uses_of(process::inode(own)?))??.registrations;
+    let registrations = process.is_go.then(|| process.registrations_of(process::inode(own)?))??;
     let registration =
         registrations.iter().find(|it| EventFlags::from_bits_retain(it.events).contains(edge))?;
     let added = epoll::add(

@@ -5,20 +5,20 @@
 
 use std::cell::Cell;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use hostlane_ebpf::guard::{self, records::Role};
 use hostlane_kernel::seccomp::Verdict;
 use hostlane_kernel::socket::{self, Borrowed, TcpInfo};
 use hostlane_wire::address::Endpoint;
-use hostlane_wire::connect::{self, Connect, is_refusal};
+use hostlane_wire::connect::{self, Connect, LEVEL_SWAP, is_refusal};
 use hostlane_wire::options::{Options, Socket};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::io::Errno;
 use rustix::net::{self, ipproto, sockopt};
 
 use super::accept::name_of;
-use super::{Outcome, Trap, process};
+use super::{Outcome, Trap};
 
 /// `None` is the overlay, and leaves the program's socket as it was.
 pub fn serve(trap: &Trap) -> Option<Outcome> {
@@ -57,7 +57,7 @@ impl Connect for Trapped<'_> {
     }
 
     fn is_swappable(&self) -> bool {
-        !self.flags.contains(OFlags::ASYNC) && !socket::has_owner(&self.own) && is_alone(self.trap, &self.own)
+        !self.flags.contains(OFlags::ASYNC) && !socket::has_owner(&self.own)
     }
 
     fn dial(&self) -> bool {
@@ -68,7 +68,10 @@ impl Connect for Trapped<'_> {
 
     fn spare(&self, options: Options) -> Option<OwnedFd> {
         let spare = self.trap.lane.factory.spare(self.destination.ipv6)?;
-        options.copy(Borrowed(self.own.as_fd()), Borrowed(spare.as_fd())).map(|()| spare)
+        options.copy(Borrowed(self.own.as_fd()), Borrowed(spare.as_fd()))?;
+        // The program has one descriptor of it, and the keeper another.
+        let swap = [self.own.as_raw_fd(), spare.as_raw_fd(), 2, 0];
+        socket::set_option(&spare, LEVEL_SWAP, 0, swap).ok().map(|()| spare)
     }
 
     fn connect(&self, spare: &OwnedFd) -> Result<(), i32> {
@@ -82,16 +85,6 @@ fn destination(trap: &Trap) -> Option<Endpoint> {
     let bytes = bytes.get_mut(..length as u32 as usize)?;
     trap.process.read(address, bytes)?;
     Endpoint::parse(bytes)
-}
-
-/// A copy of the descriptor, or its place in an epoll set, would stay with the old socket.
-fn is_alone(trap: &Trap, own: &OwnedFd) -> bool {
-    let is_unshared = || {
-        let (inode, process) = (process::inode(own)?, trap.process);
-        let uses = process.uses_of(inode).filter(|uses| !uses.is_partial && uses.registrations.is_empty())?;
-        Some(uses.descriptors == 1 && !process.shares_with_kin(trap.call.thread, trap.descriptor(), inode))
-    };
-    trap.process.is_go || is_unshared() == Some(true)
 }
 
 /// Sends the SYN without waiting, and leaves the socket with `flags`.

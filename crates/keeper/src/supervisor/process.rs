@@ -13,7 +13,7 @@ const MAX_DESCRIPTORS_SEARCHED: usize = 256;
 
 pub struct Process {
     pub id: u32,
-    /// Go's runtime always sets close-on-exec, and neither copies nor polls a socket before it connects.
+    /// Go's runtime always sets close-on-exec.
     pub is_go: bool,
     /// The shim has seen the call already.
     pub is_shimmed: bool,
@@ -27,14 +27,6 @@ pub struct Registration {
     pub epoll: i32,
     pub events: u32,
     pub data: u64,
-}
-
-#[derive(Default)]
-pub struct Uses {
-    pub descriptors: usize,
-    pub registrations: Vec<Registration>,
-    /// There may be more.
-    pub is_partial: bool,
 }
 
 impl Process {
@@ -81,31 +73,23 @@ impl Process {
 
     /// Unlike a copy, the question does not keep the socket open for a moment.
     pub fn holds(&self, descriptor: i32, inode: u64) -> bool {
-        holds(self.id, descriptor, inode)
+        fs::read_link(format!("/proc/{}/fd/{descriptor}", self.id))
+            .is_ok_and(|target| target.as_os_str() == &*format!("socket:[{inode}]"))
     }
 
-    /// Whether its parent or one of the thread's children has the socket too, as `fork` leaves it.
-    pub fn shares_with_kin(&self, thread: u32, descriptor: i32, inode: u64) -> bool {
-        let own = status(thread).unwrap_or_default();
-        let children =
-            fs::read_to_string(format!("/proc/{}/task/{thread}/children", self.id)).unwrap_or_default();
-        let kin = field(&own, "PPid:").into_iter().chain(children.split_whitespace()).flat_map(str::parse);
-        kin.take(MAX_DESCRIPTORS_SEARCHED).any(|relative| holds(relative, descriptor, inode))
-    }
-
-    pub fn uses_of(&self, inode: u64) -> Option<Uses> {
-        let name = socket_name(inode);
-        let (mut entries, mut uses) = (fs::read_dir(format!("/proc/{}/fd", self.id)).ok()?, Uses::default());
-        for entry in entries.by_ref().take(MAX_DESCRIPTORS_SEARCHED).flatten() {
-            let target = fs::read_link(entry.path()).unwrap_or_default().into_os_string();
-            if target == "anon_inode:[eventpoll]" {
+    pub fn registrations_of(&self, inode: u64) -> Option<Vec<Registration>> {
+        let mut registrations = Vec::new();
+        for entry in
+            fs::read_dir(format!("/proc/{}/fd", self.id)).ok()?.take(MAX_DESCRIPTORS_SEARCHED).flatten()
+        {
+            if fs::read_link(entry.path()).is_ok_and(|target| target.as_os_str() == "anon_inode:[eventpoll]")
+            {
                 let epoll = entry.file_name().to_str()?.parse().ok()?;
                 let lines = self.describe(epoll)?;
-                uses.registrations.extend(lines.lines().filter_map(|line| registration(epoll, line, inode)));
+                registrations.extend(lines.lines().filter_map(|line| registration(epoll, line, inode)));
             }
-            uses.descriptors += usize::from(target == *name);
         }
-        Some(Uses { is_partial: entries.next().is_some(), ..uses })
+        Some(registrations)
     }
 
     fn describe(&self, descriptor: i32) -> Option<String> {
@@ -115,15 +99,6 @@ impl Process {
 
 pub fn inode(socket: &OwnedFd) -> Option<u64> {
     Some(rustix::fs::fstat(socket).ok()?.st_ino)
-}
-
-fn socket_name(inode: u64) -> String {
-    format!("socket:[{inode}]")
-}
-
-fn holds(process: u32, descriptor: i32, inode: u64) -> bool {
-    fs::read_link(format!("/proc/{process}/fd/{descriptor}"))
-        .is_ok_and(|target| target.as_os_str() == &*socket_name(inode))
 }
 
 /// Whether a signal waits that would interrupt the thread. True also if the thread has ended.

@@ -26,11 +26,12 @@ pub struct TcpListener {
 }
 
 impl SocketDiag {
+    /// Leaves out placeholders, which have never had a segment.
     pub fn connections(&mut self) -> io::Result<Vec<TcpConnection>> {
         let (mut listening, mut connections) = (HashSet::new(), Vec::new());
         self.dump(OPEN, ExtensionFlags::INFO, &[], |response| match response.header.socket_id {
             SocketId { destination_port: 0, source_port, .. } => drop(listening.insert(source_port)),
-            _ => connections.push(connection(response)),
+            _ => connections.extend(connection(response)),
         })?;
         connections.iter_mut().for_each(|it| it.accepted = listening.contains(&it.local.port()));
         Ok(connections)
@@ -52,18 +53,18 @@ impl SocketDiag {
     }
 }
 
-fn connection(response: InetResponse) -> TcpConnection {
+fn connection(response: InetResponse) -> Option<TcpConnection> {
     let info = response.nlas.iter().find_map(|attribute| match attribute {
         Nla::TcpInfo(bytes) => Some(TcpInfo::from_prefix(bytes)),
         _ => None,
     });
     let (id, info) = (response.header.socket_id, info.unwrap_or_default());
-    TcpConnection {
+    (info.segments_sent > 0 || info.segments_received > 0).then(|| TcpConnection {
         local: SocketAddr::new(id.source_address.to_canonical(), id.source_port),
         peer: SocketAddr::new(id.destination_address.to_canonical(), id.destination_port),
         accepted: false,
         bytes_sent: info.bytes_acked,
         bytes_received: info.bytes_received,
         round_trip: Duration::from_micros(info.round_trip_micros.into()),
-    }
+    })
 }

@@ -7,6 +7,7 @@ mod audit;
 mod client;
 mod doorbell_rule;
 mod handle;
+mod keepalive;
 mod keeper_client;
 mod listener;
 mod namespace;
@@ -136,6 +137,7 @@ pub async fn start(inputs: Inputs, tasks: &Tasks) -> Result<Running> {
         checks: checks.clone(),
     };
     tasks.spawn("lane namespace", namespace.run(lane.clone(), inputs.snapshots.clone()));
+    tasks.spawn("keepalive", keepalive::run(guard.clone(), Duration::from_secs(config.keepalive_seconds)));
     tasks.spawn("audit", audit::run(lane.clone(), guard));
     tasks.spawn("prober", prober.run());
     tasks.spawn("lane", run(state, queued, inputs));

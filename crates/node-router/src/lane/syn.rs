@@ -110,6 +110,11 @@ impl End {
     }
 }
 
+/// A SYN-ACK that answers nothing.
+pub fn stray(from: SocketAddr, to: SocketAddr) -> Vec<u8> {
+    Segment { sequence: 0, acknowledged: 0, flags: SYN | ACK }.encode(from, to)
+}
+
 impl Segment {
     fn encode(&self, from: SocketAddr, to: SocketAddr) -> Vec<u8> {
         let (ports, window) = ([from.port(), to.port()].map(u16::to_be_bytes), u16::MAX.to_be_bytes());

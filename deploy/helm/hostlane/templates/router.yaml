@@ -53,6 +53,7 @@ spec:
             - --lane-ports={{ .Values.lane.ports }}
             - --max-pod-sockets={{ int .Values.lane.maxPodSockets }}
             - --max-pod-buffer-mib={{ int (.Values.lane.maxPodBufferMiB | default 256) }}
+            - --keepalive-seconds={{ int (.Values.lane.keepaliveSeconds | default 120) }}
             - --deny-action={{ .Values.policy.denyAction }}
             - {{ printf "--nri-socket=/host/nri/%s" (base .Values.paths.nriSocket) | quote }}
           {{- include "hostlane.container" . | nindent 10 }}

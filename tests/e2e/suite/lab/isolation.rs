@@ -63,7 +63,8 @@ fn a_pod_gains_nothing_from_its_host_sockets_until_the_guard_is_taken_apart() {
     assert_stopped_by(|| remove("admit"), &[("serve in the lane's namespace", &serves)]);
     assert_stopped_by(|| remove("own_name4"), &[("see its node's address", &|| shows_a_node("own_name"))]);
     assert_stopped_by(|| remove("peer_name4"), &[("see its peer's node", &|| shows_a_node("peer_name"))]);
-    assert_stopped_by(|| remove("set_option"), &[("set a mark", &|| tries("marks", json!({})))]);
+    let marks = || tries("marks", json!({})) && lane.sh("ss -Htane").contains("fwmark:0x40000000");
+    assert_stopped_by(|| remove("set_option"), &[("set a mark", &marks)]);
     assert_stopped_by(
         || remove("forbid_bind4"),
         &[("bind", &|| tries("binds", json!({"port": NODE_PORT + 1})))],

@@ -114,8 +114,8 @@ fn the_shim_loads_beside_anything_and_into_anything() {
     let preloading = json!({"env": [{"name": "LD_PRELOAD", "value": "libm.so.6"}]});
     let stage = Stage::new(&test, Path::Lane, |spec| spec.container(preloading.clone()));
     let subject = &stage.subject;
-    let preload = subject.sh("printf %s $LD_PRELOAD");
-    let shim = preload.strip_prefix("libm.so.6:").expect("the pod's own library comes first");
+    let preload = subject.sh("printenv LD_PRELOAD");
+    let shim = preload.trim().strip_prefix("libm.so.6:").expect("the pod's own library comes first");
 
     subject.write("/tmp/cases", cases_for_glibc());
     subject.write("/tmp/own.so", compile("cc", "-shared -fPIC", &["own_preload.c"]));

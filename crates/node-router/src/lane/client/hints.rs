@@ -58,6 +58,7 @@ impl HintsFile {
         // Written out in full, so that a full disk fails here and not in a program that maps it.
         file.write_all_at(&[0; hints::SIZE], 0)?;
         file.write_all_at(&netns_cookie.to_ne_bytes(), offset(hints::NETNS_WORD))?;
+        file.write_all_at(&random_id().to_ne_bytes(), offset(hints::EPOCH_WORD))?;
         file.set_permissions(Permissions::from_mode(0o644))?;
         if !existing {
             std::fs::rename(draft, path)?;

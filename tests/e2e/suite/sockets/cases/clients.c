@@ -151,6 +151,51 @@ CASE(copies_made_before_connect_are_connected_too)
 	}
 }
 
+CASE(a_socket_shared_past_the_shim_is_connected_for_every_holder)
+{
+	int copied = tcp(0), copy = raw_syscall(SYS_dup, copied, 0, 0, 0);
+	CHECK(connect_to(copied, partner(ECHO_PORT)) == 0);
+	ON_OVERLAY(copy);
+
+	int watched = tcp(0), epoll = epoll_create1(0);
+	struct epoll_event event = { .events = EPOLLOUT, .data.u64 = WATCH_DATA };
+	CHECK(raw_syscall(SYS_epoll_ctl, epoll, EPOLL_CTL_ADD, watched, (long)&event) == 0);
+	CHECK(connect_to(watched, partner(ECHO_PORT)) == 0 && next_events(epoll, 0) == EPOLLOUT);
+
+	int sent = tcp(0), ends[2];
+	union {
+		struct cmsghdr header;
+		char room[CMSG_SPACE(sizeof(int))];
+	} rights = { .header = { .cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS } };
+	struct msghdr message = { .msg_control = &rights, .msg_controllen = sizeof(rights) };
+	memcpy(CMSG_DATA(&rights.header), &sent, sizeof(sent));
+	CHECK(socketpair(AF_UNIX, SOCK_DGRAM, 0, ends) == 0 && sendmsg(ends[0], &message, 0) == 0);
+	CHECK(connect_to(sent, partner(ECHO_PORT)) == 0 && recvmsg(ends[1], &message, 0) == 0);
+	memcpy(&copy, CMSG_DATA(&rights.header), sizeof(copy));
+	ON_OVERLAY(copy);
+}
+
+CASE(options_set_past_the_shim_survive_connect)
+{
+	static const int options[][3] = {
+		{ IPPROTO_TCP, TCP_NODELAY, 1 }, { IPPROTO_TCP, TCP_KEEPIDLE, 77 }, { IPPROTO_TCP, TCP_USER_TIMEOUT, 9000 },
+		{ SOL_SOCKET, SO_KEEPALIVE, 1 }, { SOL_SOCKET, SO_RCVBUF, 40000 },  { SOL_SOCKET, SO_PRIORITY, 3 },
+		{ IPPROTO_IP, IP_TTL, 9 },       { SOL_SOCKET, SO_OOBINLINE, 1 },
+	};
+	for (size_t index = 0; index < sizeof(options) / sizeof(*options); index++) {
+		const int *option = options[index];
+		int fd = tcp(0);
+		set_option(fd, SOL_SOCKET, SO_BROADCAST, 1);
+		CHECK(raw_setsockopt(fd, option[0], option[1], &option[2], sizeof(int)) == 0);
+		int before = get_option(fd, option[0], option[1]);
+		CHECK(connect_to(fd, partner(ECHO_PORT)) == 0 && get_option(fd, option[0], option[1]) == before);
+	}
+	int fd = tcp(0);
+	CHECK(raw_setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){ 0, 20000 }, sizeof(struct timeval)) == 0);
+	CHECK(connect_to(fd, partner(ECHO_PORT)) == 0);
+	FAILS(read(fd, &(char){ 0 }, 1), EAGAIN);
+}
+
 CASE(connect_through_syscall)
 {
 	struct address echo = partner(ECHO_PORT);

@@ -213,18 +213,29 @@ void accepts_directly(int epoll, int listener)
 	close(fd);
 }
 
-long raw_syscall(long number, long a, long b, long c, long d)
+static long system_call(long number, long a, long b, long c, long d, long e)
 {
 #if defined(__x86_64__)
-	register long fourth __asm__("r10") = d;
-	__asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(fourth) : "rcx", "r11", "memory");
+	register long fourth __asm__("r10") = d, fifth __asm__("r8") = e;
+	__asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(fourth), "r"(fifth)
+			 : "rcx", "r11", "memory");
 	return number;
 #else
 	register long x8 __asm__("x8") = number, x0 __asm__("x0") = a, x1 __asm__("x1") = b;
-	register long x2 __asm__("x2") = c, x3 __asm__("x3") = d;
-	__asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3) : "memory");
+	register long x2 __asm__("x2") = c, x3 __asm__("x3") = d, x4 __asm__("x4") = e;
+	__asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3), "r"(x4) : "memory");
 	return x0;
 #endif
+}
+
+long raw_syscall(long number, long a, long b, long c, long d)
+{
+	return system_call(number, a, b, c, d, 0);
+}
+
+long raw_setsockopt(int fd, int level, int name, const void *value, size_t length)
+{
+	return system_call(SYS_setsockopt, fd, level, name, (long)value, length);
 }
 
 void set_descriptor_limit(int limit)

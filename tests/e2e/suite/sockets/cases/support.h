@@ -103,6 +103,7 @@ void accepts_directly(int epoll, int listener);
 
 // A system call that no preloaded library can see.
 long raw_syscall(long number, long a, long b, long c, long d);
+long raw_setsockopt(int fd, int level, int name, const void *value, size_t length);
 void set_descriptor_limit(int limit);
 // Forks. The child has the parent's timeout.
 pid_t spawn(void);

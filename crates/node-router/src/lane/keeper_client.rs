@@ -28,6 +28,8 @@ use tokio::sync::{oneshot, watch};
 const PROGRAM: &str = "hostlane-keeper";
 const LOG: &str = "keeper.log";
 const TIMEOUT: Duration = Duration::from_secs(3);
+/// Connections that need a doorbell wait for this long behind a stalled keeper.
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(1500);
 /// How often the keeper is asked for its events, which also shows that it lives.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const START_POLL: Duration = Duration::from_millis(2);
@@ -232,7 +234,7 @@ impl Process {
             net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         [Timeout::Send, Timeout::Recv]
             .into_iter()
-            .try_for_each(|it| set_socket_timeout(&socket, it, Some(TIMEOUT)))?;
+            .try_for_each(|it| set_socket_timeout(&socket, it, Some(ANSWER_TIMEOUT)))?;
         net::connect(&socket, &SocketAddrUnix::new(self.paths.run.join(control::SOCKET))?)?;
         self.channel = Some(Channel(UnixStream::from(socket)));
         let (Answer::Hello { build, sandboxes, filters }, _) = self.call(&Command::Hello, None)? else {

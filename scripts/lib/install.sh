@@ -28,6 +28,20 @@ from_apt() {
     -o DPkg::Lock::Timeout=300 "${missing[@]}" >/dev/null || die "apt-get could not install: ${missing[*]}"
 }
 
+# from_deb PROGRAM...: unpacks the packages of those names that exist. To install one would start its service.
+from_deb() (
+  local folder program
+  has apt-get || return 1
+  say "Unpacking $*"
+  folder=$(mktemp -d)
+  trap 'rm -rf "$folder"' EXIT
+  cd "$folder" || return 1
+  for program in "$@"; do
+    if apt-get download -qq "$program" 2>/dev/null; then dpkg-deb --extract "$program"_*.deb .; fi
+    install "usr/bin/$program" "$CACHE/bin/" || return 1
+  done
+)
+
 conda_client() { command -v micromamba || command -v mamba || command -v conda; }
 
 # from_conda PACKAGE=VERSION PROGRAM...: fails if there is no conda client or no such package.

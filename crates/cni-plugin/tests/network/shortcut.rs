@@ -180,10 +180,19 @@ fn flows_of_the_other_family_take_it_too() {
 
 #[test]
 fn a_node_with_it_talks_to_one_without_and_an_uninstall_restores_conntrack() {
-    for tunnel in FAMILIES {
+    talk_to_a_node_without(FAMILIES.map(|family| (family, family)));
+}
+
+#[test]
+fn a_node_with_it_talks_to_one_without_in_the_other_family() {
+    talk_to_a_node_without([(Family::V4, Family::V6), (Family::V6, Family::V4)]);
+}
+
+fn talk_to_a_node_without(cases: [(Family, Family); 2]) {
+    for (tunnel, family) in cases {
         let mut cluster = Cluster::with(2, tunnel, &["--shortcut", "false"]);
         let [a, b] = two_pods(&cluster);
-        let flows = FAMILIES.map(|family| Flow::tcp(&a, &b, at(&b, family)));
+        let flow = Flow::tcp(&a, &b, at(&b, family));
         let (plain, filters) = (&cluster.nodes[1].host, "tc filter show dev uplink ingress");
         assert_eq!([plain.sh(LENIENCY), plain.sh(filters)], ["0\n0", ""]);
         // The node without it checks the outer checksum.
@@ -194,9 +203,9 @@ fn a_node_with_it_talks_to_one_without_and_an_uninstall_restores_conntrack() {
         for (state, is_slow) in [("true", false), ("false", true), ("true", false)] {
             cluster.nodes[0].start_router(&["--shortcut", state]);
             cluster.nodes[0].sync();
-            let slow = slow_packets(&cluster, || flows.iter().for_each(|it| it.exchange(ROUND_TRIPS, 1001)));
-            assert!(slow >= 4 * ROUND_TRIPS);
-            assert_eq!(counted(&cluster.nodes[0].host) > ROUND_TRIPS, is_slow);
+            let slow = slow_packets(&cluster, || flow.exchange(ROUND_TRIPS, 1001));
+            assert!(slow >= 2 * ROUND_TRIPS);
+            assert_eq!(counted(&cluster.nodes[0].host) > ROUND_TRIPS / 2, is_slow);
         }
         let node = &mut cluster.nodes[0];
         let router = node.router.take().unwrap();
@@ -212,16 +221,14 @@ fn a_new_policy_stops_a_flow_as_soon_as_the_firewall_has_it() {
     for server in [&b, &near] {
         let ends = running(&a, server);
         cluster.change(|state| {
-            let closed = Policy { ingress: Some(Vec::new()), egress: None };
+            // With egress open, the server's datagrams would begin a new flow.
+            let closed = Policy { ingress: Some(Vec::new()), egress: Some(Vec::new()) };
             state.view.policies.insert("test/closed".into(), closed);
-            state
-                .view
-                .pods
-                .get_mut(&server.name)
-                .into_iter()
-                .for_each(|it| it.policies = vec!["test/closed".into()]);
+            if let Some(pod) = state.view.pods.get_mut(&server.name) {
+                pod.policies = vec!["test/closed".into()];
+            }
         });
-        assert!(!passes(&ends[0], &ends[1]) && !passes(&ends[1], &ends[0]));
+        assert_eq!([passes(&ends[0], &ends[1]), passes(&ends[1], &ends[0])], [false; 2], "{}", server.name);
     }
 }
 

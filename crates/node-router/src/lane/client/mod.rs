@@ -28,6 +28,8 @@ use super::syn::Answer;
 use crate::enforce::lane_sockets::Cause;
 use crate::flows::Flows;
 
+/// Further probes that must fail before waiting connects are ended. Just after an outage, one can be lost by chance.
+const MISSES_BEFORE_ABORT: u8 = 3;
 /// Shorter than the shim's own timeout, so that the answer is posted before it gives up.
 const DIAL_TIMEOUT: Duration = Duration::from_millis(200);
 /// A request's serial is its dial's number, and then this many bits for the backend.
@@ -237,11 +239,17 @@ impl Client {
                 self.complete_dials(facts);
             }
             // One lost packet is no verdict.
-            Err(_) if session.is_leased(facts.now) || session.failure() == Some(Reason::ProbeFailed) => {}
+            Err(_) if session.is_leased(facts.now) => {}
+            Err(_) if session.failure() == Some(Reason::ProbeFailed) => {
+                session.misses = session.misses.saturating_add(1);
+                if session.misses == MISSES_BEFORE_ABORT {
+                    let _ = self.revoker.send(Cause::Unreachable(link.ends.1));
+                }
+            }
             Err(cause) => {
                 tracing::warn!(node, "the node's lane ports failed a probe, so the overlay is used: {cause}");
+                session.misses = 0;
                 self.fail(facts, link, Reason::ProbeFailed);
-                let _ = self.revoker.send(Cause::Unreachable(link.ends.1));
             }
         }
     }

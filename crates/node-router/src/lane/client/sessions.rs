@@ -42,6 +42,8 @@ pub struct Opened {
 pub struct Session {
     pub link: Arc<Link>,
     pub health: Health,
+    /// Probes that have failed since the one that decided it.
+    pub misses: u8,
     last_dial: Duration,
     renewals: mpsc::Sender<()>,
 }
@@ -137,6 +139,6 @@ impl Sessions {
         let link = Link { node: node.into(), lease: random_id(), ends, requests };
         let _ = renewals.try_send(());
         let _ = self.opened.send(Opened { link: link.clone(), requests: unsent, renewals: asked });
-        Session { link: Arc::new(link), health, last_dial, renewals }
+        Session { link: Arc::new(link), health, misses: 0, last_dial, renewals }
     }
 }

@@ -6,7 +6,7 @@ CHART := deploy/helm/hostlane
 LAB := tests/e2e/lab
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 export HOSTLANE_PROFILE ?= release
-test test-unit test-e2e test-lab-faults test-families test-upgrade test-kernel: HOSTLANE_PROFILE := quick
+test test-unit test-e2e test-lab-faults test-families test-upgrade test-operations test-kernel: HOSTLANE_PROFILE := quick
 # One selection of packages everywhere, so that dependencies are compiled once for each profile.
 WORKSPACE = --locked --profile $(HOSTLANE_PROFILE) --workspace
 # Runs a command with the tools that scripts/setup installed.
@@ -20,11 +20,11 @@ suite = $(CARGO) test $(WORKSPACE) --test $(1) --no-run && \
 	MAKEFLAGS= LAB_NAME=$${LAB_NAME:-$(1)} $(LAB)/with cargo test $(WORKSPACE) --offline --test $(1) -- $(2) $(ARGS)
 
 .PHONY: help build packages lab-tools lab-runtime lab-ready lab-up lab-reload lab-down \
-	demo bench test test-unit test-e2e test-lab-faults test-families test-upgrade test-apps test-endurance test-kernel \
+	demo bench test test-unit test-e2e test-lab-faults test-families test-upgrade test-apps test-endurance test-operations test-kernel \
 	fuzz e2e-kind lint manifests image chart
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
 
 build: ## Compile the programs and the shim
 	@scripts/setup build
@@ -70,6 +70,10 @@ test-apps: lab-ready ## Run real applications and CPython's socket tests
 
 test-endurance: lab-ready ## Run the churn, restart and soak tests at full length
 	$(call suite,endurance)
+
+test-operations: lab-ready ## Run faults, rollouts and a rotation of the authority under a real Prometheus
+	@scripts/setup prometheus
+	$(call suite,operations,--test-threads 1)
 
 test-kernel: packages ## Run the guard's and the shortcut's tests on Linux 6.1, under QEMU
 	$(CARGO) test $(WORKSPACE) --no-run --message-format json-render-diagnostics >$(TARGET)/tests.json

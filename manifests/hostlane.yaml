@@ -61,6 +61,10 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch]
+  # To keep the scheduler from a node whose router has gone.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
   # To learn which node a router speaks for.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
@@ -109,6 +113,11 @@ rules:
     resources: [secrets]
     resourceNames: [hostlane-ca]
     verbs: [delete]
+  # To tell an uninstall from a fault.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [hostlane-router]
+    verbs: [get]
   # The account owns both, so that they go when it does.
   - apiGroups: [""]
     resources: [serviceaccounts]
@@ -167,16 +176,18 @@ spec:
     matchLabels:
       app.kubernetes.io/name: hostlane
       app.kubernetes.io/component: router
+  minReadySeconds: 0
   updateStrategy:
+    type: RollingUpdate
     rollingUpdate:
       maxUnavailable: 10%
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: hostlane
         app.kubernetes.io/component: router
         app.kubernetes.io/instance: hostlane
-        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/name: hostlane
+        app.kubernetes.io/version: 0.1.0
     spec:
       serviceAccountName: hostlane-router
       priorityClassName: "system-node-critical"
@@ -205,6 +216,7 @@ spec:
             - --max-pod-sockets=16384
             - --max-pod-buffer-mib=256
             - --keepalive-seconds=120
+            - --halt-on-loss=true
             - --deny-action=drop
             - "--nri-socket=/host/nri/nri.sock"
           image: "hostlane:0.1.0"
@@ -219,6 +231,9 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            - name: REVISION
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['controller-revision-hash']"}
           ports:
             - {name: peer, containerPort: 9641}
             - {name: http, containerPort: 9642}
@@ -284,6 +299,7 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   replicas: 2
+  minReadySeconds: 0
   selector:
     matchLabels:
       app.kubernetes.io/name: hostlane
@@ -294,10 +310,10 @@ spec:
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: hostlane
         app.kubernetes.io/component: controller
         app.kubernetes.io/instance: hostlane
-        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/name: hostlane
+        app.kubernetes.io/version: 0.1.0
     spec:
       serviceAccountName: hostlane-controller
       priorityClassName: "system-cluster-critical"
@@ -324,11 +340,11 @@ spec:
       affinity:
         podAntiAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
-            - topologyKey: kubernetes.io/hostname
-              labelSelector:
-                matchLabels:
-                  app.kubernetes.io/name: hostlane
-                  app.kubernetes.io/component: controller
+          - labelSelector:
+              matchLabels:
+                app.kubernetes.io/component: controller
+                app.kubernetes.io/name: hostlane
+            topologyKey: kubernetes.io/hostname
       containers:
         - name: controller
           command: [hostlane-controller]
@@ -339,6 +355,7 @@ spec:
             - --default-mode=lane
             - --router-service-account=hostlane-router
             - --native-runtime-classes=runc,crun,nvidia
+            - --authority-step-seconds=300
           image: "hostlane:0.1.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError

@@ -21,7 +21,7 @@ pub fn certified_name(node_name: &str) -> String {
     format!("{node_name}{NODE_SUFFIX}")
 }
 
-/// A certificate, its key, and the authority that everyone trusts, all in PEM.
+/// A certificate, its key, and the authorities that everyone trusts, all in PEM. The first of those signs.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Credentials {
     pub authority: String,
@@ -50,10 +50,7 @@ impl Credentials {
 
     /// The node that the certificate names, and when it expires.
     pub fn subject(&self) -> Option<(String, SystemTime)> {
-        let pem = Pem::iter_from_buffer(self.certificate.as_bytes()).next()?.ok()?;
-        let certificate = pem.parse_x509().ok()?;
-        let expiry = u64::try_from(certificate.validity().not_after.timestamp()).ok()?;
-        Some((node_in(&certificate)?, SystemTime::UNIX_EPOCH + Duration::from_secs(expiry)))
+        read_first(&self.certificate, node_in).zip(expiry(&self.certificate))
     }
 
     fn identity(&self) -> Identity {
@@ -74,8 +71,21 @@ pub fn enrolment_config(authority: &str) -> ClientTlsConfig {
 
 /// The DER SubjectPublicKeyInfo of a certificate in PEM.
 pub fn public_key(certificate: &str) -> Option<Vec<u8>> {
-    let pem = Pem::iter_from_buffer(certificate.as_bytes()).next()?.ok()?;
-    Some(pem.parse_x509().ok()?.public_key().raw.into())
+    read_first(certificate, |it| Some(it.public_key().raw.into()))
+}
+
+pub fn expiry(certificate: &str) -> Option<SystemTime> {
+    let seconds = read_first(certificate, |it| it.validity().not_after.timestamp().try_into().ok())?;
+    Some(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds))
+}
+
+/// Whether it may sign others, and is in date.
+pub fn is_authority(certificate: &str) -> bool {
+    read_first(certificate, |it| Some(it.is_ca() && it.validity().is_valid())) == Some(true)
+}
+
+fn read_first<T>(pem: &str, read: impl FnOnce(&X509Certificate<'_>) -> Option<T>) -> Option<T> {
+    read(&Pem::iter_from_buffer(pem.as_bytes()).next()?.ok()?.parse_x509().ok()?)
 }
 
 /// The node that the caller's certificate names. The handshake has already verified it.

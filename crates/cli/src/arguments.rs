@@ -6,7 +6,9 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
 use hostlane_model::policy::Protocol;
 
-use crate::explain::Destination;
+use crate::cluster::Cluster;
+use crate::drain::Subject;
+use crate::names::Destination;
 
 /// Which connections are on the lane, and why the others are not.
 #[derive(Parser)]
@@ -23,25 +25,6 @@ pub struct Arguments {
     pub output: Format,
 }
 
-#[derive(Args)]
-pub struct Cluster {
-    /// The kubeconfig file, instead of KUBECONFIG or ~/.kube/config.
-    #[arg(long, global = true)]
-    pub kubeconfig: Option<PathBuf>,
-
-    /// The kubeconfig's context.
-    #[arg(long, global = true)]
-    pub context: Option<String>,
-
-    /// The namespace of pods and Services, instead of the context's.
-    #[arg(short, long, global = true)]
-    pub namespace: Option<String>,
-
-    /// The namespace that hostlane is installed in.
-    #[arg(long, global = true, env = "HOSTLANE_NAMESPACE", default_value = "kube-system")]
-    pub hostlane_namespace: String,
-}
-
 #[derive(Subcommand)]
 pub enum Verb {
     /// Show each node: whether the lane is ready, its policy, and its probes of other nodes.
@@ -50,7 +33,14 @@ pub enum Verb {
         node: Option<String>,
     },
     /// Show whether each pod is on the lane or the overlay, and why.
-    Pods(Pods),
+    Pods {
+        #[command(flatten)]
+        pods: Pods,
+
+        /// Only those that must restart to take the lane.
+        #[arg(long)]
+        needs_restart: bool,
+    },
     /// List pods' TCP connections on both paths.
     Connections {
         #[command(flatten)]
@@ -64,26 +54,49 @@ pub enum Verb {
     Shortcuts(Pods),
     /// Say whether policy allows a connection, and which path it would take.
     Explain {
-        /// The client.
+        /// The client: a pod, or a workload such as deploy/NAME.
         pod: String,
 
-        /// NAME:PORT, svc/NAME:PORT, pod/NAME:PORT or ADDRESS:PORT. NAME may be NAME.NAMESPACE.
+        /// An address, a name as DNS takes it, or KIND/NAME as kubectl does; then the port.
         #[arg(value_name = "DESTINATION:PORT")]
         destination: Destination,
 
         #[arg(long, value_enum, ignore_case = true, default_value_t = Transport::Tcp)]
         protocol: Transport,
     },
-    /// Check that each node's kernel and runtime can run the lane.
+    /// Check that traffic flows on every node, and that each can run the lane.
     Check {
         /// Only this node.
         node: Option<String>,
+    },
+    /// Keep new connections off the lane, and close the open ones little by little.
+    Drain {
+        /// pod/NAME, namespace/NAME or node/NAME.
+        subject: Subject,
+
+        /// How many connections each node closes in a second.
+        #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..))]
+        rate: u32,
+    },
+    /// Let the new connections of what was drained take the lane again.
+    Undrain {
+        /// pod/NAME, namespace/NAME or node/NAME.
+        subject: Subject,
+    },
+    /// Collect the state and the logs of hostlane into one file, for whoever is to help.
+    Bundle {
+        /// Only this node.
+        node: Option<String>,
+
+        #[arg(short, long, default_value = "hostlane-bundle.json")]
+        file: PathBuf,
     },
     /// Print a shell's completion script.
     Completions { shell: Shell },
 }
 
 #[derive(Args)]
+#[group(skip)]
 pub struct Pods {
     /// Only this pod.
     #[arg(conflicts_with = "all_namespaces")]

@@ -1,83 +1,69 @@
 //! `explain`: the client's node judges egress, and each server's node ingress.
 
-use std::net::{IpAddr, SocketAddr};
-use std::str::FromStr;
+use std::net::SocketAddr;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use hostlane_model::policy::Protocol;
 use hostlane_model::reason::Reason;
 use hostlane_model::report::{Explanation, Filter, Path, Question, Route, Verdict};
-use k8s_openapi::api::core::v1::{Pod, Service};
-use kube::Api;
 
-use crate::routers::{Routers, checked, plainly};
+use crate::names::{self, Destination, Resolved};
+use crate::routers::Routers;
 use crate::table;
 
 const CONCURRENT_QUESTIONS: usize = 8;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Destination {
-    host: Host,
-    port: u16,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-enum Host {
-    Address(IpAddr),
-    /// Without a kind, a Service comes before a pod, as in DNS.
-    Named(Option<Kind>, String),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kind {
-    Service,
-    Pod,
-}
-
-impl FromStr for Destination {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> anyhow::Result<Self> {
-        let (host, port) = text.rsplit_once(':').context("expected a port, as in web:80")?;
-        let port = port
-            .parse()
-            .ok()
-            .filter(|port| *port != 0)
-            .context("the port must be a number from 1 to 65535")?;
-        let named = |kind, name| anyhow::Ok(Host::Named(kind, checked(name)?.into()));
-        let host = match (text.parse::<SocketAddr>(), host.split_once('/')) {
-            (Ok(address), _) => Host::Address(address.ip().to_canonical()),
-            (_, Some(("svc" | "service", name))) => named(Some(Kind::Service), name)?,
-            (_, Some(("pod", name))) => named(Some(Kind::Pod), name)?,
-            (_, Some((other, _))) => {
-                bail!("{other:?} is not svc or pod; another namespace is written NAME.NAMESPACE")
-            }
-            (_, None) if host.contains(':') => bail!("an IPv6 address goes in brackets, as in [fd00::1]:80"),
-            (_, None) => named(None, host)?,
-        };
-        Ok(Self { host, port })
-    }
-}
+const NO_DNS: &str =
+    "policy denies the pod's queries to kube-system/kube-dns, so it cannot look this name up there";
 
 pub async fn explain(
     routers: &Routers,
-    name: &str,
+    client: &str,
     destination: &Destination,
     protocol: Protocol,
 ) -> anyhow::Result<Explanation> {
-    let (pod, node) = routers.pod(name).await?;
-    let own = pod_addresses(pod);
-    ensure!(!own.is_empty(), "pod {name} has no address yet");
-    let mut addresses = resolve(routers, destination, protocol).await?.into_iter();
-    let address = addresses.find(|address| own.iter().any(|own| own.is_ipv4() == address.is_ipv4()));
-    let address = address.context("the destination has no address of a family that the pod has")?;
+    let name = names::client_pod(&routers.client, client).await?;
+    let resolved = destination.resolve(&routers.client, protocol).await?;
+    let mut explanation = judge(routers, &name, &resolved, protocol).await?;
+    // A cluster may have no such Service, and a user no right to read it.
+    if resolved.needs_dns
+        && let Ok(dns) = Destination::cluster_dns().resolve(&routers.client, Protocol::Udp).await
+        && let Ok(Explanation { routes, .. }) = judge(routers, &name, &dns, Protocol::Udp).await
+        && routes.iter().any(|route| !route.allowed)
+    {
+        explanation.notes.push(NO_DNS.into());
+    }
+    Ok(explanation)
+}
 
-    let pod = Filter { namespace: Some(routers.namespace.clone()), name: Some(name.into()) };
-    let question =
-        Question::ClientSide { pod, destination: SocketAddr::new(address, destination.port), protocol };
-    let mut explanation: Explanation =
-        routers.ask(&node, &question).await.with_context(|| format!("node {node}"))?;
+async fn judge(
+    routers: &Routers,
+    name: &str,
+    resolved: &Resolved,
+    protocol: Protocol,
+) -> anyhow::Result<Explanation> {
+    let (pod, node) = routers.pod(name).await?;
+    let own = names::pod_addresses(pod);
+    ensure!(!own.is_empty(), "pod {name} has no address yet");
+    let backends = resolved.backends.as_deref().unwrap_or_default();
+    ensure!(resolved.backends.is_none() || !backends.is_empty(), "the Service has no ready endpoints");
+    let mut dialed = resolved.addresses.iter().chain(backends);
+    let dialed = dialed.find(|it| own.iter().any(|own| own.is_ipv4() == it.is_ipv4()));
+    let dialed = *dialed.context("the destination has no address of a family that the pod has")?;
+
+    let ask = async |destination: SocketAddr| {
+        let pod = Filter { namespace: Some(routers.namespace.clone()), name: Some(name.into()) };
+        let question = Question::ClientSide { pod, destination, protocol };
+        routers.ask::<Explanation>(&node, &question).await.with_context(|| format!("node {node}"))
+    };
+    let mut explanation = ask(dialed).await?;
+    if resolved.backends.is_some() {
+        let backends = backends.iter().copied().filter(|it| it.is_ipv4() == dialed.is_ipv4());
+        let each: Vec<_> =
+            stream::iter(backends).map(ask).buffered(CONCURRENT_QUESTIONS).try_collect().await?;
+        explanation.routes = each.into_iter().flat_map(|it| it.routes).collect();
+        (explanation.service, explanation.reason) = (resolved.service.clone(), None);
+    }
     let client = explanation.source;
     let complete = async |route: &mut Route| {
         let question = Question::ServerSide { client, server: route.server, protocol };
@@ -92,7 +78,7 @@ pub async fn explain(
         .try_for_each_concurrent(CONCURRENT_QUESTIONS, complete)
         .await?;
     // Only kube-proxy can give a backend that is off the lane its share.
-    if explanation.routes.iter().any(|route| route.reason.is_some()) {
+    if resolved.backends.is_none() && explanation.routes.iter().any(|route| route.reason.is_some()) {
         for route in &mut explanation.routes {
             (route.path, route.reason) = (Path::Overlay, route.reason.or(Some(Reason::MixedService)));
         }
@@ -100,61 +86,13 @@ pub async fn explain(
     Ok(explanation)
 }
 
-async fn resolve(
-    routers: &Routers,
-    destination: &Destination,
-    protocol: Protocol,
-) -> anyhow::Result<Vec<IpAddr>> {
-    let (kind, full_name) = match &destination.host {
-        Host::Address(address) => return Ok(vec![*address]),
-        Host::Named(kind, name) => (*kind, name.as_str()),
-    };
-    let mut labels = full_name.split('.');
-    let qualified = labels.next().zip(labels.next());
-    for (name, namespace) in [(full_name, &*routers.namespace)].into_iter().chain(qualified) {
-        let (services, pods) = (
-            Api::namespaced(routers.client.clone(), checked(namespace)?),
-            Api::namespaced(routers.client.clone(), namespace),
-        );
-        if kind != Some(Kind::Pod)
-            && let Some(service) = services.get_opt(name).await.map_err(plainly)?
-        {
-            return cluster_ips(service, destination.port, protocol)
-                .with_context(|| format!("Service {name}"));
-        }
-        if kind != Some(Kind::Service)
-            && let Some(pod) = pods.get_opt(name).await.map_err(plainly)?
-        {
-            return Ok(pod_addresses(pod));
-        }
-    }
-    bail!("found no Service or pod {full_name} from namespace {}", routers.namespace)
-}
-
-fn pod_addresses(pod: Pod) -> Vec<IpAddr> {
-    let listed = pod.status.and_then(|status| status.pod_ips).unwrap_or_default();
-    listed.iter().filter_map(|own| own.ip.parse().ok()).collect()
-}
-
-fn cluster_ips(service: Service, port: u16, protocol: Protocol) -> anyhow::Result<Vec<IpAddr>> {
-    let spec = service.spec.unwrap_or_default();
-    let addresses: Vec<_> = spec.cluster_ips.iter().flatten().filter_map(|ip| ip.parse().ok()).collect();
-    ensure!(!addresses.is_empty(), "it has no ClusterIP, so its clients dial pods: name one of them");
-    ensure!(
-        protocol == Protocol::Tcp,
-        "only kube-proxy picks its backends for this protocol: name one of its pods"
-    );
-    let ports =
-        spec.ports.iter().flatten().filter(|own| own.protocol.as_deref().is_none_or(|name| name == "TCP"));
-    let ports: Vec<_> = ports.map(|own| own.port).collect();
-    ensure!(ports.contains(&port.into()), "its TCP ports are {ports:?}");
-    Ok(addresses)
-}
-
 pub fn describe(explanation: &Explanation) -> String {
-    let Explanation { source, destination, service, reason, routes } = explanation;
+    let Explanation { source, destination, service, reason, routes, notes } = explanation;
+    let noted = |notes: &[String]| {
+        String::from_iter(notes.iter().map(|it| format!("Note:     {}\n", table::printable(it))))
+    };
     let service = service.as_ref().map(|name| format!(" (Service {name})")).unwrap_or_default();
-    let mut text = format!("From {source} to {destination}{service}\n");
+    let mut text = format!("From {source} to {destination}{service}\n{}", noted(notes));
     if let Some(reason) = *reason {
         text += &format!("\nPath:     overlay: {}\n", table::because(reason));
         if reason != Reason::NoEndpoints {
@@ -177,6 +115,7 @@ pub fn describe(explanation: &Explanation) -> String {
             verdict(&route.egress),
             route.ingress.as_ref().map_or("not judged: the server is not a pod".into(), verdict),
         );
+        text += &noted(&route.notes);
     }
     text
 }
@@ -188,48 +127,6 @@ fn verdict(verdict: &Verdict) -> String {
         Verdict::Denied { policies } if policies.is_empty() => "denied: the pod has left the cluster".into(),
         Verdict::Denied { policies } => {
             format!("denied: isolated by {}, and no rule allows it", policies.join(", "))
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::{Config, RngSeed};
-
-    use super::*;
-
-    #[test]
-    fn a_destination_is_an_address_or_a_name_with_a_port() {
-        let host = |text: &str| text.parse::<Destination>().unwrap().host;
-        assert_eq!(host("web.prod:80"), Host::Named(None, "web.prod".into()));
-        assert_eq!(host("svc/web:80"), Host::Named(Some(Kind::Service), "web".into()));
-        assert_eq!(host("pod/web-0:80"), Host::Named(Some(Kind::Pod), "web-0".into()));
-        assert_eq!(host("[::ffff:10.0.0.1]:80"), host("10.0.0.1:80"));
-    }
-
-    #[test]
-    fn a_bad_destination_is_told_what_is_wrong_with_it() {
-        for (text, hint) in [
-            ("web", "expected a port"),
-            ("web:http", "must be a number"),
-            ("web:0", "must be a number"),
-            ("fd00::1:80", "brackets"),
-            ("prod/web:80", "NAME.NAMESPACE"),
-            ("pod/../secrets:80", "not a Kubernetes name"),
-        ] {
-            assert!(text.parse::<Destination>().unwrap_err().to_string().contains(hint), "{text}");
-        }
-    }
-
-    proptest! {
-        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
-
-        #[test]
-        fn a_name_that_is_accepted_is_safe_in_a_url(text in "(svc/|pod/)?[a-z]?\\PC{0,2}[a-z./?%]{0,3}:80") {
-            if let Ok(Destination { host: Host::Named(_, name), .. }) = text.parse() {
-                prop_assert!(!name.starts_with('.') && name.is_ascii() && !name.contains(['/', '?', '%', '#', ' ']));
-            }
         }
     }
 }

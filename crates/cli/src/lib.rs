@@ -1,7 +1,11 @@
 //! kubectl hostlane: which connections are fast, and why the others are not.
 
 mod arguments;
+mod bundle;
+mod cluster;
+mod drain;
 mod explain;
+mod names;
 mod routers;
 mod table;
 
@@ -9,7 +13,9 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
+use anyhow::Context;
 use clap::{CommandFactory, Parser};
+use hostlane_model::reason::Reason;
 use hostlane_model::report::{
     Check, Connection, Filter, NodeStatus, Outcome, PodStatus, Question, ShortcutFlow,
 };
@@ -42,23 +48,28 @@ pub async fn main() -> ExitCode {
 }
 
 async fn run(Arguments { verb, cluster, output }: Arguments) -> anyhow::Result<bool> {
-    let find = async || Routers::find(&cluster).await;
+    // Made once, since that may run a credential plugin.
+    let client = tokio::sync::OnceCell::new();
+    let find =
+        async || Routers::find(client.get_or_try_init(|| cluster.connect()).await?.clone(), &cluster).await;
     match verb {
         Verb::Status { node } => {
+            let routers = find().await?;
             let listing =
-                find().await?.ask_each::<NodeStatus>(node.map(|node| [node].into()), &Question::Status).await;
+                routers.ask_each::<NodeStatus>(node.map(|node| [node].into()), &Question::Status).await;
             show(&listing, output, "nodes")
         }
         Verb::Check { node } => {
-            let listing =
-                find().await?.ask_each::<Check>(node.map(|node| [node].into()), &Question::Check).await;
+            let routers = find().await?;
+            let listing = routers.ask_each::<Check>(routers.machines(node).await, &Question::Check).await;
             let passed = listing.items.iter().all(|check| check.outcome != Outcome::Fail);
             Ok(show(&listing, output, "nodes")? && passed)
         }
-        Verb::Pods(pods) => {
+        Verb::Pods { pods, needs_restart } => {
             let routers = find().await?;
             let (nodes, filter) = routers.locate(&pods).await?;
             let mut listing = routers.ask_each::<PodStatus>(nodes, &Question::Pods(filter.clone())).await;
+            listing.items.retain(|pod| !needs_restart || pod.reason == Some(Reason::NotInjected));
             listing.items.sort_by(|a, b| (&a.namespace, &a.name).cmp(&(&b.namespace, &b.name)));
             show(&listing, output, &scoped("pods", &filter))
         }
@@ -83,6 +94,18 @@ async fn run(Arguments { verb, cluster, output }: Arguments) -> anyhow::Result<b
         Verb::Explain { pod, destination, protocol } => {
             let explanation = explain::explain(&find().await?, &pod, &destination, protocol.into()).await?;
             print(&explanation, output, || explain::describe(&explanation))?;
+            Ok(true)
+        }
+        Verb::Drain { subject, rate } => {
+            drain::drain(&find().await?, &subject, rate).await?;
+            eprintln!("Drained. `undrain` lets new connections take the lane again.");
+            Ok(true)
+        }
+        Verb::Undrain { subject } => drain::mark(&find().await?, &subject, false).await.map(|()| true),
+        Verb::Bundle { node, file } => {
+            let bundle = serde_json::to_vec_pretty(&bundle::collect(&find().await?, node).await?)?;
+            std::fs::write(&file, bundle).with_context(|| format!("writing {}", file.display()))?;
+            eprintln!("Wrote {}. It names pods and addresses, and holds no Secret.", file.display());
             Ok(true)
         }
         Verb::Completions { shell } => {

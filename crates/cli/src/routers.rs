@@ -6,26 +6,29 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use futures::{StreamExt, stream};
 use hostlane_model::report::{Filter, Question};
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{AttachParams, ListParams};
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Api, Client, Config, ResourceExt};
+use kube::{Api, Client, ResourceExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::arguments::{Cluster, Pods};
+use crate::arguments::Pods;
+use crate::cluster::Cluster;
 
 const ROUTER_LABELS: &str = "app.kubernetes.io/name=hostlane,app.kubernetes.io/component=router";
-const TIMEOUT: Duration = Duration::from_secs(20);
-const CONCURRENT_QUESTIONS: usize = 16;
+/// The nodes that a router belongs on.
+const MACHINE_LABELS: &str = "kubernetes.io/os=linux,type!=virtual-kubelet";
+pub const CONCURRENT_QUESTIONS: usize = 16;
 
 pub struct Routers {
     pub client: Client,
     /// The namespace that the user works in.
     pub namespace: String,
-    system: Api<Pod>,
-    by_node: BTreeMap<String, Pod>,
+    /// The pods of the namespace that hostlane is installed in.
+    pub system: Api<Pod>,
+    pub by_node: BTreeMap<String, Pod>,
+    timeout: Duration,
 }
 
 /// What the nodes that answered said, and by node why the others did not.
@@ -36,22 +39,15 @@ pub struct Listing<T> {
 }
 
 /// `None` stands for all.
-type Nodes = Option<BTreeSet<String>>;
+pub type Nodes = Option<BTreeSet<String>>;
 
 impl Routers {
-    pub async fn find(cluster: &Cluster) -> anyhow::Result<Self> {
-        let options = KubeConfigOptions { context: cluster.context.clone(), ..KubeConfigOptions::default() };
-        let config = match (&cluster.kubeconfig, &cluster.context) {
-            (Some(path), _) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?,
-            (None, Some(_)) => Config::from_kubeconfig(&options).await?,
-            (None, None) => Config::infer().await?,
-        };
-        let namespace = cluster.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
-        let client = Client::try_from(config)?;
+    pub async fn find(client: Client, cluster: &Cluster) -> anyhow::Result<Self> {
+        let (namespace, timeout) = (client.default_namespace().to_owned(), cluster.request_timeout);
         let home = &cluster.hostlane_namespace;
         let system = Api::<Pod>::namespaced(client.clone(), checked(home)?);
         let pods =
-            tokio::time::timeout(TIMEOUT, system.list(&ListParams::default().labels(ROUTER_LABELS))).await;
+            tokio::time::timeout(timeout, system.list(&ListParams::default().labels(ROUTER_LABELS))).await;
         let mut pods = pods
             .context("the API server did not answer")?
             .map_err(plainly)
@@ -65,7 +61,21 @@ impl Routers {
         pods.sort_by_key(|pod| pod.metadata.deletion_timestamp.is_none());
         let by_node = pods.into_iter().filter_map(|pod| Some((node_of(&pod)?, pod))).collect();
         checked(&namespace)?;
-        Ok(Self { client, namespace, system, by_node })
+        Ok(Self { client, namespace, system, by_node, timeout })
+    }
+
+    /// That node, or else all, with or without a router. A user who may not list them gets those that have one.
+    pub async fn machines(&self, only: Option<String>) -> Nodes {
+        if let Some(node) = only {
+            return Some([node].into());
+        }
+        let listed = Api::<Node>::all(self.client.clone())
+            .list_metadata(&ListParams::default().labels(MACHINE_LABELS))
+            .await;
+        let listed = listed
+            .map_err(plainly)
+            .inspect_err(|error| eprintln!("warning: a node with no router goes unnoticed: {error}"));
+        Some(listed.ok()?.iter().map(ResourceExt::name_any).chain(self.by_node.keys().cloned()).collect())
     }
 
     /// The nodes worth asking about these pods, and what to ask them for.
@@ -73,15 +83,26 @@ impl Routers {
         if pods.all_namespaces {
             return Ok((pods.node.clone().map(|node| [node].into()), Filter::default()));
         }
-        let nodes = match (&pods.pod, &pods.node) {
-            (_, Some(node)) => [node.clone()].into(),
+        self.locate_in(&self.namespace, pods.pod.as_deref(), pods.node.as_deref()).await
+    }
+
+    /// A pod that is named is one of the user's namespace.
+    pub async fn locate_in(
+        &self,
+        namespace: &str,
+        pod: Option<&str>,
+        node: Option<&str>,
+    ) -> anyhow::Result<(Nodes, Filter)> {
+        let nodes = match (pod, node) {
+            (_, Some(node)) => [node.into()].into(),
             (Some(name), None) => [self.pod(name).await?.1].into(),
             (None, None) => {
-                let listed = self.pods().list(&ListParams::default()).await.map_err(plainly)?;
-                listed.iter().filter_map(node_of).collect()
+                let listed =
+                    Api::namespaced(self.client.clone(), namespace).list(&ListParams::default()).await;
+                listed.map_err(plainly)?.iter().filter_map(node_of).collect()
             }
         };
-        Ok((Some(nodes), Filter { namespace: Some(self.namespace.clone()), name: pods.pod.clone() }))
+        Ok((Some(nodes), Filter { namespace: Some(namespace.into()), name: pod.map(Into::into) }))
     }
 
     /// A pod in the user's namespace that hostlane can know of, and its node.
@@ -113,6 +134,12 @@ impl Routers {
     }
 
     pub async fn ask<T: DeserializeOwned>(&self, node: &str, question: &Question) -> anyhow::Result<T> {
+        let answer = self.run(node, &["inspect", &serde_json::to_string(question)?]).await?;
+        serde_json::from_str(&answer).context("its router's answer is not of this CLI's version")
+    }
+
+    /// Runs the router's program in its pod.
+    pub async fn run(&self, node: &str, arguments: &[&str]) -> anyhow::Result<String> {
         let router = self.by_node.get(node).context("it has no router")?;
         let statuses = router.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
         if let Some(waiting) = statuses.filter_map(|status| status.state.as_ref()?.waiting.as_ref()).next() {
@@ -122,16 +149,16 @@ impl Routers {
                 waiting.reason.as_deref().unwrap_or("waiting")
             );
         }
-        let answer = tokio::time::timeout(TIMEOUT, self.exec(&router.name_any(), question)).await;
-        let answer = answer.context("its router did not answer in time")??;
-        serde_json::from_str(&answer).context("its router's answer is not of this CLI's version")
+        let answer = tokio::time::timeout(self.timeout, self.exec(&router.name_any(), arguments)).await;
+        answer.context("its router did not answer in time")?
     }
 
-    async fn exec(&self, router: &str, question: &Question) -> anyhow::Result<String> {
-        let command = ["hostlane-router", "inspect", &serde_json::to_string(question)?];
+    async fn exec(&self, router: &str, arguments: &[&str]) -> anyhow::Result<String> {
+        let command = [&["hostlane-router"], arguments].concat();
         let process = self.system.exec(router, command, &AttachParams::default().container("router")).await;
-        let mut process =
-            process.map_err(plainly).with_context(|| format!("exec in pod {router} (needs pods/exec)"))?;
+        let mut process = process
+            .map_err(plainly)
+            .with_context(|| format!("exec in pod {router} (needs get and create on pods/exec)"))?;
         let status = process.take_status();
         let (stdout, stderr) = tokio::try_join!(read(process.stdout()), read(process.stderr()))?;
         match futures::future::OptionFuture::from(status).await.flatten() {

@@ -4,7 +4,7 @@ use std::iter::once;
 use std::net::SocketAddr;
 
 use hostlane_model::reason::Reason;
-use hostlane_model::report::{Check, Connection, NodeStatus, Outcome, PodStatus, Role, ShortcutFlow};
+use hostlane_model::report::{Check, Connection, NodeStatus, Outcome, PodStatus, Role, ShortcutFlow, Tunnel};
 
 const NOTHING: &str = "-";
 
@@ -27,7 +27,7 @@ pub fn render(rows: &[impl Row]) -> String {
     lines.iter().map(align).collect()
 }
 
-fn printable(value: &str) -> String {
+pub fn printable(value: &str) -> String {
     if value.is_empty() { NOTHING.into() } else { value.replace(char::is_control, " ") }
 }
 
@@ -58,7 +58,10 @@ impl Row for NodeStatus {
     fn cells(&self) -> Vec<(&'static str, String)> {
         let failing: Vec<_> =
             self.peers.iter().filter_map(|(node, why)| Some(format!("{node}: {}", (*why)?))).collect();
-        let notes: Vec<_> = self.lane_fault.iter().chain(&failing).map(String::as_str).collect();
+        let tunnels = self.tunnels.iter().filter(|(_, it)| **it != Tunnel::Works);
+        let tunnels = Vec::from_iter(tunnels.map(|(node, _)| format!("{node}: the tunnel fails its probe")));
+        let notes: Vec<_> =
+            tunnels.iter().chain(&self.lane_fault).chain(&failing).map(String::as_str).collect();
         vec![
             ("NODE", self.node.clone()),
             ("LANE", either(self.lane_fault.is_none(), "ready", "not ready")),
@@ -103,16 +106,26 @@ impl Row for PodStatus {
             rate("connection", self.limits.connection_bandwidth),
             self.limits.dscp.map(|dscp| format!("dscp={dscp}")),
         ];
+        let on_lane = u128::from(self.lane.bytes_sent) + u128::from(self.lane.bytes_received);
+        let on_overlay = u128::from(self.overlay.bytes_sent) + u128::from(self.overlay.bytes_received);
+        let remarks = Vec::from_iter(self.reason.map(because).into_iter().chain(self.advice.clone()));
         vec![
             ("NAMESPACE", self.namespace.clone()),
             ("POD", self.name.clone()),
             ("NODE", self.node.clone()),
             ("PATH", self.path.label().into()),
+            (
+                "ON LANE",
+                (100 * on_lane)
+                    .checked_div(on_lane + on_overlay)
+                    .map(|it| format!("{it}%"))
+                    .unwrap_or_default(),
+            ),
             ("OPEN", format!("{}/{}", self.lane.open, self.limits.max_connections.unwrap_or(0))),
             ("SENT", bytes(self.lane.bytes_sent)),
             ("RECEIVED", bytes(self.lane.bytes_received)),
             ("LIMITS", limits.into_iter().flatten().collect::<Vec<_>>().join(",")),
-            ("REASON", self.reason.map(because).or(self.advice.clone()).unwrap_or_default()),
+            ("REASON", remarks.join("; ")),
         ]
     }
 }
@@ -129,6 +142,7 @@ impl Row for Connection {
             ("SENT", bytes(self.bytes_sent)),
             ("RECEIVED", bytes(self.bytes_received)),
             ("RTT", format!("{:.2}ms", self.round_trip_micros as f64 / 1000.0)),
+            ("RETRANS", self.retransmissions.to_string()),
         ]
     }
 }

@@ -18,9 +18,11 @@ pub fn execute(call: Call) -> Result<Option<Value>> {
     let paths = Paths::default();
     runtime.or_fail(Code::Io, "cannot start")?.block_on(async {
         match call {
-            Call::Add(request) => add(&paths, &request).await.map(Some),
+            Call::Add(request) => Router(&paths).record(true, add(&paths, &request)).await.map(Some),
             Call::Check(request) => check(&paths, &request).await.map(|()| None),
-            Call::Del(id) => delete(&paths, &Node::open()?, id).await.map(|()| None),
+            Call::Del(id) => {
+                Router(&paths).record(false, delete(&paths, &Node::open()?, id)).await.map(|()| None)
+            }
             Call::Gc { valid } => collect(&paths, &valid).await.map(|()| None),
             Call::Status => status(&paths).map(|()| None),
             Call::Version { asked_in } => {

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use hostlane_api::node::SandboxRef;
 use hostlane_api::node::node_client::NodeClient;
+use hostlane_api::node::{Call, SandboxRef};
 use hostlane_model::paths::Paths;
 use hostlane_model::sandbox::SandboxId;
 use tokio::time::{Instant, sleep, timeout_at};
@@ -15,6 +15,7 @@ use crate::error::{Code, Result};
 /// Long enough for the router to restart, or to hear of a new pod.
 const TIMEOUT: Duration = Duration::from_secs(30);
 const UNREGISTER_TIME: Duration = Duration::from_secs(5);
+const RECORD_TIME: Duration = Duration::from_millis(100);
 
 pub struct Router<'a>(pub &'a Paths);
 
@@ -41,6 +42,14 @@ impl Router<'_> {
     pub async fn unregister(&self, id: SandboxId) -> bool {
         let call = async { self.connect().await?.unregister(SandboxRef { id: id.0 }).await };
         matches!(tokio::time::timeout(UNREGISTER_TIME, call).await, Ok(Ok(_)))
+    }
+
+    /// Runs an ADD or a DEL, and tells the router how it went, if the router is there.
+    pub async fn record<T>(&self, is_add: bool, command: impl Future<Output = Result<T>>) -> Result<T> {
+        let (began, outcome) = (Instant::now(), command.await);
+        let call = Call { is_add, failed: outcome.is_err(), micros: began.elapsed().as_micros() as u64 };
+        let _ = tokio::time::timeout(RECORD_TIME, async { self.connect().await?.record(call).await }).await;
+        outcome
     }
 
     async fn patiently(

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use clap::ValueEnum;
 use hostlane_model::limits::Limits;
 use hostlane_model::reason::Reason;
+use hostlane_model::report::DRAINED;
 
 use crate::quantity;
 
@@ -16,7 +17,7 @@ const INGRESS_BANDWIDTH: &str = "kubernetes.io/ingress-bandwidth";
 const CONNECTION_BANDWIDTH: &str = "hostlane.io/connection-bandwidth";
 const DSCP: &str = "hostlane.io/dscp";
 const MAX_CONNECTIONS: &str = "hostlane.io/max-connections";
-const OWN_KEYS: [&str; 5] = [MODE, INTERCEPT, CONNECTION_BANDWIDTH, DSCP, MAX_CONNECTIONS];
+const OWN_KEYS: [&str; 6] = [MODE, DRAINED, INTERCEPT, CONNECTION_BANDWIDTH, DSCP, MAX_CONNECTIONS];
 
 /// Lower effort, CS1 and the default: none goes ahead of unmarked traffic.
 const MODEST_DSCP: [u8; 3] = [1, 8, 0];
@@ -47,6 +48,7 @@ enum Value<T> {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Annotations {
     mode: Value<Mode>,
+    drained: Value<bool>,
     intercept: Value<Intercept>,
     egress_bandwidth: Value<u64>,
     ingress_bandwidth: Value<u64>,
@@ -64,6 +66,7 @@ impl Annotations {
         let mut reader = Reader { all, warnings: Vec::new() };
         let mut annotations = Self {
             mode: reader.read(MODE, OVERLAY, mode),
+            drained: reader.read(DRAINED, IGNORED, boolean),
             intercept: reader.read(INTERCEPT, "Go and static programs stay on the overlay", intercept),
             egress_bandwidth: reader.read(EGRESS_BANDWIDTH, IGNORED, bandwidth),
             ingress_bandwidth: reader.read(INGRESS_BANDWIDTH, IGNORED, bandwidth),
@@ -85,7 +88,7 @@ impl Annotations {
         let ineligible = match self.mode.or(namespace.mode).or(Value::Good(default_mode)) {
             Value::Good(Mode::Overlay) => Some(Reason::OptedOut),
             Value::Bad => Some(Reason::InvalidAnnotation),
-            _ => None,
+            _ => (self.is_drained() || namespace.is_drained()).then_some(Reason::Drained),
         };
         let limits = Limits {
             egress_bandwidth: self.egress_bandwidth.good().or(namespace.egress_bandwidth.good()),
@@ -95,6 +98,10 @@ impl Annotations {
             max_connections: self.max_connections.good().or(namespace.max_connections.good()),
         };
         (limits, ineligible)
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.drained == Value::Good(true)
     }
 
     pub fn asks_for_seccomp(&self, namespace: &Self) -> bool {
@@ -135,6 +142,10 @@ fn quote(text: &str) -> String {
 
 fn mode(text: &str) -> Parsed<Mode> {
     Mode::from_str(text, true).map_err(|_| "the valid values are lane and overlay")
+}
+
+fn boolean(text: &str) -> Parsed<bool> {
+    text.to_ascii_lowercase().parse().map_err(|_| "the valid values are true and false")
 }
 
 fn intercept(text: &str) -> Parsed<Intercept> {

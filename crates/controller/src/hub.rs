@@ -141,6 +141,10 @@ impl Hub {
         true
     }
 
+    pub fn hears_from(&self, node: &str) -> bool {
+        self.reporters.contains_key(node)
+    }
+
     pub fn subscribers(&self) -> usize {
         self.feeds.len()
     }

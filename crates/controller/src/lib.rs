@@ -5,6 +5,7 @@
 
 pub mod annotations;
 pub mod authority;
+pub mod availability;
 mod budgets;
 pub mod cluster;
 pub mod events;
@@ -14,6 +15,7 @@ pub mod metrics;
 pub mod objects;
 pub mod quantity;
 pub mod release;
+pub mod selftest;
 pub mod server;
 pub mod uninstall;
 pub mod watches;

@@ -17,7 +17,7 @@ use hostlane_controller::hub::Hub;
 use hostlane_controller::objects::Allowances;
 use hostlane_controller::server::Server;
 use hostlane_controller::watches::Watches;
-use hostlane_controller::{authority, events, metrics, release, uninstall};
+use hostlane_controller::{authority, availability, events, metrics, release, selftest, uninstall};
 use kube::{Api, Client, Config};
 use parking_lot::Mutex;
 use tokio::signal::unix::{SignalKind, signal};
@@ -49,7 +49,9 @@ enum Command {
     /// Remove hostlane from every node, or from none.
     Uninstall,
     /// Check, from inside a pod, that the installation works.
-    Selftest(Timeout),
+    Selftest(Selftest),
+    /// Answer the self-test.
+    Echo,
 }
 
 #[derive(Args)]
@@ -72,19 +74,20 @@ struct Options {
 
     #[command(flatten)]
     allowances: Allowances,
+
+    #[command(flatten)]
+    authority: authority::secret::Options,
 }
 
 #[derive(Args)]
-struct Timeout {
-    /// How long to wait for the routers.
-    #[arg(long, default_value_t = 120)]
-    timeout_seconds: u32,
-}
+struct Selftest {
+    /// The path that connections must take.
+    #[arg(long, value_enum)]
+    path: Mode,
 
-impl Timeout {
-    fn timeout(&self) -> Duration {
-        Duration::from_secs(self.timeout_seconds.into())
-    }
+    /// How long to go on trying.
+    #[arg(long, default_value_t = 60)]
+    timeout_seconds: u32,
 }
 
 #[tokio::main]
@@ -110,7 +113,13 @@ async fn execute(Cli { namespace, command }: Cli) -> anyhow::Result<()> {
     let mut terminated = signal(SignalKind::terminate())?;
     match command {
         Command::Uninstall => uninstall::run(client, &namespace).await,
-        Command::Selftest(timeout) => release::selftest(client, &namespace, timeout.timeout()).await,
+        Command::Selftest(Selftest { path, timeout_seconds }) => {
+            selftest::run(client, &namespace, path, Duration::from_secs(timeout_seconds.into())).await
+        }
+        Command::Echo => tokio::select! {
+            outcome = selftest::serve() => outcome,
+            _ = terminated.recv() => Ok(()),
+        },
         // There is nothing to drain: routers keep their view, and move to another replica.
         Command::Run(options) => tokio::select! {
             outcome = run(client, namespace, options) => outcome,
@@ -135,7 +144,8 @@ async fn run(client: Client, namespace: String, options: Options) -> anyhow::Res
         (hub.clone(), Metrics { public: metrics::registry(hub.clone()), ..Metrics::default() });
     tasks.spawn(http.serve(metrics, move || probed.lock().readiness()));
     tasks.spawn(events::deliver(client.clone(), recorded));
-    tasks.spawn(authority::secret::keep(client.clone(), namespace.clone(), held));
+    tasks.spawn(authority::secret::keep(client.clone(), namespace.clone(), options.authority, held));
+    tasks.spawn(availability::keep(client.clone(), namespace.clone(), hub.clone()));
     // Before the watches, so that a replica is not ready until it can serve.
     authorities.wait_for(Option::is_some).await?;
     Watches {

@@ -34,6 +34,9 @@ impl Collector for HubMetrics {
             let help = "Every change older than this is known to this replica";
             scrape.gauge("view_age_seconds", help, as_of.elapsed().as_secs())?;
         }
+        let unavailable = hub.cluster().nodes().filter(|(_, node)| node.is_unavailable == Some(true));
+        let unavailable = unavailable.map(|(name, _)| ([("node", &**name)], 1));
+        scrape.gauges("node_without_router", "Each node whose router has gone", unavailable)?;
         scrape.gauge("routers", "Routers that follow this replica", hub.subscribers() as u64)?;
         scrape.counter("overruns", "Routers that were resynchronised for falling behind", hub.overruns())
     }

@@ -1,30 +1,16 @@
-//! The installed release: its names, and the check that `helm test` runs.
+//! The installed release: its names, and waiting for its rollouts.
 
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
-use kube::{Api, Client};
+use k8s_openapi::api::apps::v1::DaemonSet;
+use kube::Api;
 use tokio::time::Instant;
 
 /// The name of the Deployment, its Service and its ServiceAccount.
 pub const CONTROLLER: &str = "hostlane-controller";
 pub(crate) const ROUTER: &str = "hostlane-router";
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
-
-/// Run as an ordinary pod: starting proves the CNI plugin, and reaching the API server proves the overlay.
-pub async fn selftest(client: Client, namespace: &str, timeout: Duration) -> anyhow::Result<()> {
-    let daemon_sets = Api::<DaemonSet>::namespaced(client.clone(), namespace);
-    let deployments = Api::<Deployment>::namespaced(client, namespace);
-    wait_for(timeout, async || {
-        let ready = deployments.get(CONTROLLER).await?.status.and_then(|status| status.ready_replicas);
-        ensure!(ready.unwrap_or(0) > 0, "no replica of the controller is ready");
-        rolled_out(&daemon_sets, ROUTER).await
-    })
-    .await?;
-    tracing::info!("this pod has a network, the controller is ready, and so is every router");
-    Ok(())
-}
 
 pub(crate) async fn rolled_out(daemon_sets: &Api<DaemonSet>, name: &str) -> anyhow::Result<()> {
     let daemon_set = daemon_sets.get(name).await?;

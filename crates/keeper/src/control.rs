@@ -74,6 +74,8 @@ pub enum KeeperEvent {
     Relayed(Slot),
     /// This slot's connections are too short to be worth their doorbells.
     ShortConnections(Slot),
+    /// One of this slot's connections was reset, because no doorbell could be rung for it.
+    Unrung(Slot),
 }
 
 /// Tells one keeper from another, by its program and the namespace that it works in. An installed program is

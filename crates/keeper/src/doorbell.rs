@@ -35,6 +35,8 @@ pub struct Doorbells {
     /// Kept here, because one would take its doorbell's packets.
     placeholders: Placeholders,
     ringing: HashMap<DoorbellKey, Doorbell>,
+    /// The slot of each connection that has been reset for want of one, until the router is told.
+    pub unrung: Vec<Slot>,
 }
 
 pub struct Doorbell {
@@ -60,8 +62,8 @@ enum DoorbellState {
 
 impl Doorbells {
     pub fn new(pod_netns: &Path) -> io::Result<Self> {
-        let (placeholders, ringing) = Default::default();
-        Ok(Self { network: PodNetwork::open(pod_netns)?, placeholders, ringing })
+        let (placeholders, ringing, unrung) = Default::default();
+        Ok(Self { network: PodNetwork::open(pod_netns)?, placeholders, ringing, unrung })
     }
 
     /// Gives these a placeholder each, unless a doorbell shows them already.
@@ -89,7 +91,7 @@ impl Doorbells {
         // The client has reused its port, so the connection that waited under that name is over.
         self.ringing.remove(&(client, server.port()));
         self.placeholders.remove(Connection { local: server, peer: client, is_accepted: true });
-        let Ok(bell) = self.connect(client, server) else { return };
+        let Ok(bell) = self.connect(client, server) else { return self.unrung.push(tag.slot) };
 
         let (slot, rung) = (tag.slot, Instant::now());
         let mut doorbell = Doorbell {

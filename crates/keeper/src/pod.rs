@@ -149,6 +149,7 @@ impl Pod {
                 next_tick = now + TICK;
                 self.on_tick(now);
             }
+            self.doorbells.unrung.drain(..).for_each(|slot| _ = self.events.send(KeeperEvent::Unrung(slot)));
         }
     }
 

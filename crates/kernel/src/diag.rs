@@ -44,6 +44,7 @@ pub struct Tagged<T> {
     pub bytes_sent: u64,
     pub bytes_received: u64,
     pub round_trip: Duration,
+    pub retransmissions: u32,
     /// The memory of what waits to be acknowledged or read, in bytes.
     pub buffered: u64,
     family: u8,
@@ -202,6 +203,7 @@ fn tagged<T: FromBytes>(response: InetResponse) -> Option<Tagged<T>> {
         bytes_sent: info.bytes_acked,
         bytes_received: info.bytes_received,
         round_trip: Duration::from_micros(info.round_trip_micros.into()),
+        retransmissions: info.retransmissions,
         buffered,
         listening: 1 << response.header.state == StateFlags::LISTEN.bits(),
         established: 1 << response.header.state == StateFlags::ESTABLISHED.bits(),

@@ -4,6 +4,7 @@
 
 pub mod diag;
 pub mod host;
+pub mod legacy_iptables;
 pub mod mapped;
 pub mod netlink;
 pub mod netns;

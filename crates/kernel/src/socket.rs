@@ -22,7 +22,9 @@ pub struct TcpInfo {
     pub backlog: u32,
     _congestion: [u32; 9],
     pub round_trip_micros: u32,
-    _rates: [u32; 12],
+    _windows: [u32; 7],
+    pub retransmissions: u32,
+    _rates: [u32; 4],
     pub bytes_acked: u64,
     pub bytes_received: u64,
     pub segments_sent: u32,
@@ -91,7 +93,12 @@ impl Socket for Borrowed<'_> {
     }
 }
 
-fn read_option(socket: BorrowedFd<'_>, level: i32, name: i32, value: &mut [u8]) -> io::Result<usize> {
+pub(crate) fn read_option(
+    socket: BorrowedFd<'_>,
+    level: i32,
+    name: i32,
+    value: &mut [u8],
+) -> io::Result<usize> {
     let (buffer, mut length) = (value.as_mut_ptr().cast(), value.len() as libc::socklen_t);
     // SAFETY: the kernel writes at most `length` bytes.
     let result = unsafe { libc::getsockopt(socket.as_raw_fd(), level, name, buffer, &mut length) };

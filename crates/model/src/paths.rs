@@ -48,6 +48,11 @@ impl Paths {
         self.staging().join(id.to_string())
     }
 
+    /// What the running keeper has written to its standard error.
+    pub fn keeper_log(&self) -> PathBuf {
+        self.run.join("keeper.log")
+    }
+
     /// The router's socket for the CNI plugin and the CLI. Only root may use it.
     pub fn node_socket(&self) -> PathBuf {
         self.run.join("node.sock")

@@ -33,6 +33,8 @@ macro_rules! reasons {
 
 reasons! {
     OptedOut "opted-out" "hostlane.io/mode is overlay",
+    NodeExcluded "node-excluded" "the node does not match lane.nodeSelector",
+    Drained "drained" "the pod, its namespace or its node is drained",
     InvalidAnnotation "invalid-annotation" "hostlane.io/mode has an unknown value",
     Privileged "privileged" "a container is privileged or holds NET_ADMIN or SYS_ADMIN",
     Redirected "redirected" "the pod's network namespace redirects traffic, as a service mesh does",
@@ -41,6 +43,7 @@ reasons! {
     Limit "limit" "a limit on the pod cannot be enforced on the lane",
     NotInjected "not-injected" "the pod's containers started without the shim, and need a restart",
     NodeNotReady "node-not-ready" "the lane is not ready on the node",
+    NoShim "no-shim" "the pod's programs run without the shim",
     NotAPod "not-a-pod" "the destination is neither a pod nor a ClusterIP",
     NotTcp "not-tcp" "the lane carries only TCP",
     OwnPod "own-pod" "the destination is, or may be, the pod itself",
@@ -51,6 +54,7 @@ reasons! {
     ShortConnections "short-connections" "connections to this destination are too short to gain from the lane",
     PeerIneligible "peer-held-back" "the destination pod is on the overlay",
     PeerUnreachable "peer-unreachable" "the destination's router did not answer in time",
+    Certificate "certificate" "the two routers do not accept each other's certificate",
     ProbeFailed "probe-failed" "the destination node's lane ports failed a probe",
     Uplink "uplink" "the way to the destination node has no route, is not Ethernet, or is under IPsec",
     Filtered "filtered" "a probe over the overlay did not reach the destination, or got no answer",

@@ -22,6 +22,8 @@ pub enum Question {
     Connections(Filter),
     /// Answered by a list of [`ShortcutFlow`].
     Shortcuts(Filter),
+    /// Closes up to `most` lane connections of the pods that are off the lane. Answered by a list of [`Draining`].
+    Drain { pods: Filter, most: usize },
     /// Asked of the client's node, and answered by an [`Explanation`] that lacks the servers' side.
     #[serde(rename = "departure")]
     ClientSide { pod: Filter, destination: SocketAddr, protocol: Protocol },
@@ -29,6 +31,9 @@ pub enum Question {
     #[serde(rename = "arrival")]
     ServerSide { client: IpAddr, server: SocketAddr, protocol: Protocol },
 }
+
+/// On a pod, a namespace or a node: `true` keeps new connections off the lane, whatever the mode.
+pub const DRAINED: &str = "hostlane.io/drained";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Filter {
@@ -78,8 +83,30 @@ pub struct NodeStatus {
     pub policies: usize,
     pub pods: usize,
     pub lane_pods: usize,
-    /// The nodes that this node's pods have dialed lately, each with why the lane to it is down, or null.
+    /// The node's neighbours, and those that its pods have dialed lately, each with why the lane to it is down, or null.
     pub peers: BTreeMap<String, Option<Reason>>,
+    /// By neighbour.
+    #[serde(default)]
+    pub tunnels: BTreeMap<String, Tunnel>,
+}
+
+/// What comes back through the tunnel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Tunnel {
+    Works,
+    OnlySmallPackets,
+    NoAnswer,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Draining {
+    pub namespace: String,
+    pub pod: String,
+    /// False until its router has heard of the drain.
+    pub drained: bool,
+    /// Its lane connections, before this round.
+    pub open: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -109,7 +136,7 @@ pub struct PodStatus {
     pub reason: Option<Reason>,
     /// Whether each container has the shim, by name.
     pub containers: BTreeMap<String, bool>,
-    /// What would move the pod's Go or static programs to the lane, if they are not on it.
+    /// What to do if the pod's traffic is not on the path that it should be.
     #[serde(default)]
     pub advice: Option<String>,
     /// The listeners that the lane reaches.
@@ -120,13 +147,16 @@ pub struct PodStatus {
     pub lane: LaneUsage,
     /// Since the node's router started.
     #[serde(default)]
-    pub shortcut: ShortcutUsage,
+    pub shortcut: PacketBytes,
+    /// By the pod's interface, since the pod started.
+    #[serde(default)]
+    pub overlay: PacketBytes,
 }
 
 /// Whole IP packets, which the pod's interface counts too.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct ShortcutUsage {
+pub struct PacketBytes {
     pub bytes_sent: u64,
     pub bytes_received: u64,
 }
@@ -144,7 +174,7 @@ pub struct ShortcutFlow {
     pub peer: SocketAddr,
     pub peer_pod: Option<String>,
     #[serde(flatten)]
-    pub usage: ShortcutUsage,
+    pub usage: PacketBytes,
 }
 
 /// Since the pod started.
@@ -175,6 +205,14 @@ pub struct Connection {
     pub bytes_sent: u64,
     pub bytes_received: u64,
     pub round_trip_micros: u64,
+    /// Segments that this end has sent again.
+    #[serde(default)]
+    pub retransmissions: u32,
+    /// On the lane: the addresses and ports that its packets have between the nodes.
+    #[serde(default)]
+    pub node_local: Option<SocketAddr>,
+    #[serde(default)]
+    pub node_peer: Option<SocketAddr>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -194,6 +232,9 @@ pub struct Explanation {
     pub reason: Option<Reason>,
     /// One for each backend of a Service, or else one.
     pub routes: Vec<Route>,
+    /// What else stands in the client's way, or slows it.
+    #[serde(default)]
+    pub notes: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -207,6 +248,9 @@ pub struct Route {
     pub allowed: bool,
     pub path: Path,
     pub reason: Option<Reason>,
+    /// What else stands in the way at the server.
+    #[serde(default)]
+    pub notes: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -228,13 +272,16 @@ pub struct ServerSide {
     pub pod: Option<String>,
     pub ingress: Verdict,
     pub reason: Option<Reason>,
+    #[serde(default)]
+    pub notes: Vec<String>,
 }
 
 impl Route {
     /// Completes the client's half of a route with the server's.
     pub fn complete(&mut self, server_side: Option<ServerSide>) {
         let obstacle = server_side.as_ref().map_or(Some(Reason::NotAPod), |server_side| server_side.reason);
-        (self.pod, self.ingress) = server_side.map_or((None, None), |it| (it.pod, Some(it.ingress)));
+        (self.pod, self.ingress, self.notes) =
+            server_side.map(|it| (it.pod, Some(it.ingress), it.notes)).unwrap_or_default();
         self.allowed =
             !self.ingress.iter().chain([&self.egress]).any(|it| matches!(it, Verdict::Denied { .. }));
         self.reason = if self.allowed { self.reason.or(obstacle) } else { Some(Reason::Denied) };

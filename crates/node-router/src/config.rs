@@ -79,6 +79,14 @@ pub struct Config {
     #[arg(long, default_value_t = 120, value_parser = clap::value_parser!(u64).range(1..=86_400))]
     pub keepalive_seconds: u64,
 
+    /// Tells this pod's template from another's.
+    #[arg(long, env = "REVISION", default_value = "")]
+    pub revision: String,
+
+    /// Whether to stay unready until all that worked under the previous revision works again.
+    #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
+    pub halt_on_loss: bool,
+
     #[command(flatten)]
     pub cni: CniFolders,
 

@@ -24,7 +24,7 @@ use crate::runtime::{nri, records, repair};
 use crate::shaping::Shaping;
 use crate::snapshot::Snapshot;
 use crate::tasks::Tasks;
-use crate::{install, network, node_api};
+use crate::{install, network, node_api, rollout, tunnel_probe};
 
 /// After a failed start of the lane: from a second, doubling.
 const LANE_RETRY: ExponentialBuilder =
@@ -69,6 +69,8 @@ pub async fn run(config: Config) -> Result<()> {
     tasks.spawn("lane start and NRI", run_lane(inputs.clone(), tasks.clone(), lane_status, connected));
     lane.changed().await?;
     let lost = repair::start(config, snapshots.clone(), controller.clone(), is_installed, &tasks);
+    let ((probed, tunnels), (reckoned, losses)) = (watch::channel(Default::default()), watch::channel(None));
+    tasks.spawn("tunnel probe", tunnel_probe::run(snapshots.clone(), network.clone(), probed));
     let router = Arc::new(Router {
         inputs,
         network: network.clone(),
@@ -76,18 +78,13 @@ pub async fn run(config: Config) -> Result<()> {
         has_nri: has_nri.clone(),
         meter,
         lost,
+        tunnels,
+        losses,
     });
-    let cni = Cni {
-        changes,
-        snapshots,
-        network: network.clone(),
-        lane: lane.clone(),
-        has_nri,
-        first_pod: Default::default(),
-    };
-    let readiness =
-        move || network.is_ready().then_some(()).ok_or_else(|| "the overlay is not set up".into());
-    tasks.spawn("HTTP", http.serve(inspect::metrics(&router), readiness));
+    let cni = Cni { changes, snapshots, network, lane: lane.clone(), has_nri, first_pod: Default::default() };
+    let probed = router.clone();
+    tasks.spawn("HTTP", http.serve(inspect::metrics(&router), move || probed.readiness()));
+    tasks.spawn("rollout", rollout::run(router.clone(), reckoned));
     tasks.spawn("advice", inspect::advise(router.clone()));
     tasks.spawn("node API", node_api::serve(cni, router).context("opening the node's socket")?);
 
@@ -121,27 +118,39 @@ pub async fn run(config: Config) -> Result<()> {
     firewall::hand_over()
 }
 
-/// Tries until the lane starts. Only then are containers given the shim.
+/// Tries until the lane starts. Containers get the shim meanwhile too, so that they can join it without a restart.
 async fn run_lane(
     inputs: Inputs,
     tasks: Tasks,
     status: watch::Sender<Result<Running, String>>,
     connected: watch::Sender<bool>,
 ) {
-    for pause in LANE_RETRY.build() {
-        match lane::start(inputs.clone(), &tasks).await.map_err(|error| format!("{error:#}")) {
-            Ok(running) => {
-                tracing::info!("the guard passed its self-test");
-                status.send_modify(|status| *status = Ok(running.clone()));
-                return nri::run(&inputs.config.nri_socket, running, inputs.snapshots, connected).await;
-            }
-            Err(cause) => {
-                lane::close_admission();
-                if status.send_replace(Err(cause.clone())).err().as_ref() != Some(&cause) {
-                    tracing::error!(cause, "this node has no lane, and its pods use the overlay");
-                }
-                tokio::time::sleep(pause).await;
+    let attempt = async || {
+        let outcome = lane::start(inputs.clone(), &tasks).await.map_err(|error| format!("{error:#}"));
+        let before = status.send_replace(outcome.clone()).err();
+        if let Err(cause) = &outcome {
+            lane::close_admission();
+            if before.as_ref() != Some(cause) {
+                tracing::error!(cause, "this node has no lane, and its pods use the overlay");
             }
         }
+        outcome.ok()
+    };
+    let inject =
+        |lane| nri::run(inputs.config.nri_socket.clone(), lane, inputs.snapshots.clone(), connected.clone());
+    let (mut running, mut pauses) = (attempt().await, LANE_RETRY.build());
+    if running.is_none() {
+        // On a task of its own, since an attempt blocks and the runtime must not wait.
+        let meanwhile = tokio::spawn(inject(None));
+        while running.is_none() {
+            tokio::time::sleep(pauses.next().unwrap_or_default()).await;
+            running = attempt().await;
+        }
+        meanwhile.abort();
+        let _ = meanwhile.await;
+        connected.send_replace(false);
     }
+    tracing::info!("the guard passed its self-test");
+    // As the plugin registers, the runtime lists the containers that have the shim.
+    inject(running).await
 }

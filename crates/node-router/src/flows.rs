@@ -1,4 +1,4 @@
-//! The record of what NetworkPolicy denied and revoked on either path, and of how dials ended.
+//! The record of what NetworkPolicy denied and revoked on either path, and the counts of the router's other doings.
 
 use std::collections::HashMap;
 use std::mem;
@@ -28,6 +28,8 @@ const POD_LINES: u32 = 5;
 const NODE_LINES: u32 = 100;
 const POLICIES_SHOWN: usize = 8;
 
+type Labels = [(&'static str, &'static str); 2];
+
 /// No call on it blocks.
 #[derive(Clone)]
 pub struct Flows {
@@ -35,13 +37,44 @@ pub struct Flows {
     denials: Arc<Tally>,
     revocations: Arc<Tally>,
     /// By `path` and `reason`. One answer serves many connections.
-    dials: Family<[(&'static str, &'static str); 2], Counter>,
+    dials: Family<Labels, Counter>,
     dial_seconds: Histogram,
+    resets: Family<[(&'static str, &'static str); 1], Counter>,
+    pub keeper_restarts: Counter,
+    cni_calls: Family<Labels, Counter>,
+    cni_add_seconds: Histogram,
+}
+
+/// Why hostlane ends a lane connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Reset(&'static str);
+
+impl Reset {
+    pub const POLICY: Self = Self("policy");
+    pub const POD_DELETED: Self = Self("pod-deleted");
+    pub const DRAINED: Self = Self("drained");
+    pub const LIMIT: Self = Self("limit");
+    pub const BUFFERS: Self = Self("buffers");
+    pub const FILTERED: Self = Self("filtered");
+    pub const UPLINK: Self = Self("uplink");
+    pub const PROBE_FAILED: Self = Self("probe-failed");
+    pub const UNACCEPTED: Self = Self("unaccepted");
+    const ALL: [Self; 9] = [
+        Self::POLICY,
+        Self::POD_DELETED,
+        Self::DRAINED,
+        Self::LIMIT,
+        Self::BUFFERS,
+        Self::FILTERED,
+        Self::UPLINK,
+        Self::PROBE_FAILED,
+        Self::UNACCEPTED,
+    ];
 }
 
 #[derive(Default)]
 struct Tally {
-    total: Family<[(&'static str, &'static str); 2], Counter>,
+    total: Family<Labels, Counter>,
     budget: Mutex<Budget>,
 }
 
@@ -60,9 +93,33 @@ impl Flows {
     /// The queue is for [`write`].
     pub fn new() -> (Self, mpsc::Receiver<Entry>) {
         let (entries, queue) = mpsc::channel(4 * NODE_LINES as usize);
-        let (denials, revocations, dials) = Default::default();
-        let dial_seconds = Histogram::new(exponential_buckets(0.000_05, 2.0, 14));
-        (Self { entries, denials, revocations, dials, dial_seconds }, queue)
+        let flows = Self {
+            entries,
+            denials: Arc::default(),
+            revocations: Arc::default(),
+            dials: Family::default(),
+            dial_seconds: Histogram::new(exponential_buckets(0.000_05, 2.0, 14)),
+            resets: Family::default(),
+            keeper_restarts: Counter::default(),
+            cni_calls: Family::default(),
+            cni_add_seconds: Histogram::new(exponential_buckets(0.005, 2.0, 14)),
+        };
+        flows.start_at_zero();
+        (flows, queue)
+    }
+
+    /// Prometheus would miss the first event of a series that began with it.
+    fn start_at_zero(&self) {
+        for (one, other) in [(true, true), (true, false), (false, true), (false, false)] {
+            let path = if one { Path::Lane } else { Path::Overlay };
+            let labels = policy_labels(path, if other { Direction::Ingress } else { Direction::Egress });
+            [&self.denials, &self.revocations].iter().for_each(|it| drop(it.total.get_or_create(&labels)));
+            drop(self.cni_calls.get_or_create(&cni_labels(one, other)));
+        }
+        for refusal in Reason::ALL.iter().copied().map(Some).chain([None]) {
+            drop(self.dials.get_or_create(&dial_labels(refusal)));
+        }
+        Reset::ALL.into_iter().for_each(|reason| self.reset(reason, 0));
     }
 
     pub fn register(&self, registry: &mut Registry) {
@@ -71,11 +128,25 @@ impl Flows {
         registry.register("policy_revocations", "Live connections that a policy change cut", revocations);
         registry.register("dials", "Decisions on a pod's path to a destination", self.dials.clone());
         registry.register("dial_seconds", "How long a decision took", self.dial_seconds.clone());
+        registry.register("lane_resets", "Lane connections that hostlane ended", self.resets.clone());
+        registry.register("keeper_restarts", "Keepers that died or stalled", self.keeper_restarts.clone());
+        registry.register("cni_calls", "The CNI plugin's ADDs and DELs", self.cni_calls.clone());
+        registry.register("cni_add_seconds", "How long an ADD took", self.cni_add_seconds.clone());
+    }
+
+    pub fn reset(&self, Reset(reason): Reset, connections: u64) {
+        self.resets.get_or_create(&[("reason", reason)]).inc_by(connections);
+    }
+
+    pub fn cni_called(&self, is_add: bool, failed: bool, took: Duration) {
+        self.cni_calls.get_or_create(&cni_labels(is_add, failed)).inc();
+        if is_add {
+            self.cni_add_seconds.observe(took.as_secs_f64());
+        }
     }
 
     pub fn dialed(&self, refusal: Option<Reason>, took: Duration) {
-        let labels = [("path", Path::unless(refusal).label()), ("reason", refusal.map_or("", Reason::label))];
-        self.dials.get_or_create(&labels).inc();
+        self.dials.get_or_create(&dial_labels(refusal)).inc();
         self.dial_seconds.observe(took.as_secs_f64());
     }
 
@@ -92,7 +163,7 @@ impl Flows {
     }
 
     fn submit(&self, tally: &Tally, entry: Entry) {
-        let labels = [("path", entry.path.label()), ("direction", entry.attempt.direction.label())];
+        let labels = policy_labels(entry.path, entry.attempt.direction);
         tally.total.get_or_create(&labels).inc_by(entry.revoked.unwrap_or(1) as u64);
         let mut budget = tally.budget.lock();
         if let Some(suppressed) = budget.spend(entry.sandbox.id(), Instant::now())
@@ -101,6 +172,18 @@ impl Flows {
             budget.suppressed = suppressed + 1;
         }
     }
+}
+
+fn policy_labels(path: Path, direction: Direction) -> Labels {
+    [("path", path.label()), ("direction", direction.label())]
+}
+
+fn dial_labels(refusal: Option<Reason>) -> Labels {
+    [("path", Path::unless(refusal).label()), ("reason", refusal.map_or("", Reason::label))]
+}
+
+fn cni_labels(is_add: bool, failed: bool) -> Labels {
+    [("command", if is_add { "add" } else { "del" }), ("outcome", if failed { "failed" } else { "ok" })]
 }
 
 pub async fn write(queue: mpsc::Receiver<Entry>, snapshots: Snapshots, controller: Controller) {

@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use hostlane_api::listener::raise_descriptor_limit;
+use hostlane_model::paths::Paths;
 use hostlane_router::config::Config;
 use hostlane_router::{daemon, inspect, uninstall};
 use tokio::signal::unix::{SignalKind, signal};
@@ -25,6 +26,8 @@ enum Command {
     Idle,
     /// Put one of the CLI's questions, in JSON, to the running router.
     Inspect { question: String },
+    /// Print the keeper's log, whether or not a router runs.
+    KeeperLog,
 }
 
 fn main() -> anyhow::Result<ExitCode> {
@@ -48,6 +51,10 @@ fn main() -> anyhow::Result<ExitCode> {
             signal(SignalKind::terminate())?.recv().await;
             Ok(())
         }),
+        Command::KeeperLog => {
+            std::io::copy(&mut std::fs::File::open(Paths::default().keeper_log())?, &mut std::io::stdout())?;
+            Ok(())
+        }
         Command::Inspect { question } => return Ok(runtime.block_on(inspect::ask(question))),
     };
     // A pod can keep a blocking thread busy for as long as it likes, so the tasks end with the process.

@@ -2,9 +2,10 @@
 
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
+use std::time::Duration;
 
 use hostlane_api::node::node_server::{Node, NodeServer};
-use hostlane_api::node::{Answer, Question, Registered, SandboxRef, Unregistered};
+use hostlane_api::node::{Answer, Call, Question, Recorded, Registered, SandboxRef, Unregistered};
 use hostlane_kernel::passing;
 use hostlane_model::paths::Paths;
 use hostlane_model::sandbox::SandboxId;
@@ -49,6 +50,12 @@ impl Node for NodeApi {
         known
             .then(|| Response::new(Registered {}))
             .ok_or_else(|| Status::not_found("the sandbox is not registered"))
+    }
+
+    async fn record(&self, request: Request<Call>) -> Result<Response<Recorded>, Status> {
+        let Call { is_add, failed, micros } = request.into_inner();
+        self.router.inputs.flows.cni_called(is_add, failed, Duration::from_micros(micros));
+        Ok(Response::new(Recorded {}))
     }
 
     async fn inspect(&self, request: Request<Question>) -> Result<Response<Answer>, Status> {

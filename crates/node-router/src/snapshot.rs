@@ -12,6 +12,8 @@ use hostlane_model::shared::Shared;
 use hostlane_model::view::{LocalPod, Node, NodeView, Update};
 use tokio::sync::watch;
 
+const NEIGHBOURS: usize = 3;
+
 pub type Snapshots = watch::Receiver<Arc<Snapshot>>;
 
 #[derive(Clone, Debug, Default)]
@@ -67,6 +69,13 @@ impl Snapshot {
             .filter(move |(name, node)| **name == self.node_name || !node.addresses.iter().any(&is_pods))
     }
 
+    /// The few nodes that follow this one by name. Each node probes its own, so each is probed by as many.
+    pub fn neighbours(&self) -> Vec<(&String, &Node)> {
+        let others = || self.machines().filter(|(_, node)| !node.pod_cidrs.is_empty());
+        let later = others().filter(|(name, _)| **name > self.node_name);
+        later.chain(others().filter(|(name, _)| **name < self.node_name)).take(NEIGHBOURS).collect()
+    }
+
     /// The node that has the pod at `address`, with its name.
     pub fn locate(&self, address: IpAddr) -> Option<(&str, &Node)> {
         self.view.nodes.iter().find(|(_, node)| node.has_pod_at(address)).map(|(name, node)| (&**name, node))
@@ -97,5 +106,27 @@ impl Snapshot {
             && ours.pods.is(&theirs.pods)
             && ours.policies.is(&theirs.policies)
             && ours.groups.is(&theirs.groups))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn in_a_cluster_of_any_size_each_node_probes_a_few_and_is_probed_by_as_many() {
+        for size in [1, 2, 4, 200] {
+            let mut snapshot = Snapshot::default();
+            for index in 0..size {
+                let pod_cidrs = vec![format!("10.0.{index}.0/24").parse().unwrap()];
+                snapshot.view.nodes.insert(format!("node{index}"), Node { pod_cidrs, ..Node::default() });
+            }
+            let mut probed = BTreeMap::from_iter(snapshot.view.nodes.keys().map(|name| (name.clone(), 0)));
+            for index in 0..size {
+                snapshot.node_name = format!("node{index}");
+                snapshot.neighbours().iter().for_each(|(name, _)| *probed.get_mut(*name).unwrap() += 1);
+            }
+            assert!(probed.values().all(|count| *count == NEIGHBOURS.min(size - 1)), "{probed:?}");
+        }
     }
 }

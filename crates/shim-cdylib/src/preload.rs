@@ -13,7 +13,7 @@ use crate::next::{Call, Outcome};
 use crate::sys;
 
 const NAME: &[u8] = b"LD_PRELOAD=";
-const SHIM: &[u8] = b"/.hostlane/libhostlane.so";
+const SHIM: &[u8] = hostlane_wire::SHIM_PATH.as_bytes();
 /// Each has one thread, and runs programs with `execve` alone.
 const SHELLS: [&CStr; 6] = [c"sh", c"bash", c"dash", c"ash", c"ksh", c"zsh"];
 

@@ -25,6 +25,9 @@ pub const KEEPER_SOCKET: &str = "keeper.sock";
 /// In that directory: the [`hints`] hints file.
 pub const HINTS_FILE: &str = "hints.v1";
 
+/// In a container. It has a mount of its own, which outlives an uninstall, or the loader would complain of it.
+pub const SHIM_PATH: &str = "/.hostlane.so";
+
 /// The `SO_MARK` of a doorbell, which the connection that the program accepts inherits.
 pub const DOORBELL_MARK: u32 = 0x686c_6462;
 

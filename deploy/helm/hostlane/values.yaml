@@ -5,6 +5,8 @@ image:
   repository: hostlane
   # Empty means the chart's appVersion.
   tag: ""
+  # As in sha256:..., to pin the image.
+  digest: ""
   pullPolicy: IfNotPresent
   # Names of Secrets in the release's namespace.
   pullSecrets: []
@@ -36,6 +38,8 @@ lane:
   keepaliveSeconds: 120
   # RuntimeClasses whose pods share the node's kernel. Pods of any other stay on the overlay.
   runtimeClasses: [runc, crun, nvidia]
+  # Labels that a node must have for its pods to take the lane.
+  nodeSelector: {}
 
 policy:
   # What a denied connection meets: `drop` (it times out) or `reject` (it fails at once).
@@ -43,6 +47,12 @@ policy:
 
 # Namespaces whose pods may raise the priority (DSCP) of their traffic.
 priorityNamespaces: []
+
+authority:
+  # A TLS Secret in the release's namespace, to sign the routers' certificates. Empty means one that hostlane makes.
+  secret: ""
+  # How long each step of a rotation lasts. Keep it above the time that kubelets take to update a ConfigMap.
+  stepSeconds: 300
 
 # Where the nodes keep things.
 paths:
@@ -57,6 +67,11 @@ router:
   httpPort: 9642
   # How many nodes an upgrade takes at a time: a number or a percentage.
   maxUnavailable: 10%
+  # RollingUpdate, or OnDelete to replace routers by hand.
+  updateStrategy: RollingUpdate
+  minReadySeconds: 0
+  # Whether a rollout waits at a node where something that worked no longer does.
+  haltOnLoss: true
   resources:
     requests: {cpu: 100m, memory: 64Mi}
   priorityClassName: system-node-critical
@@ -64,7 +79,9 @@ router:
     kubernetes.io/os: linux
   tolerations:
     - operator: Exists
+  affinity: {}
   podAnnotations: {}
+  podLabels: {}
 
 controller:
   # Each needs a node of its own.
@@ -73,6 +90,7 @@ controller:
   port: 9640
   # Health checks and metrics.
   httpPort: 9643
+  minReadySeconds: 0
   resources:
     requests: {cpu: 50m, memory: 64Mi}
   priorityClassName: system-cluster-critical
@@ -85,7 +103,9 @@ controller:
     - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists, effect: NoSchedule}
     - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
     - {key: CriticalAddonsOnly, operator: Exists}
+  affinity: {}
   podAnnotations: {}
+  podLabels: {}
 
 metrics:
   # A Secret in the release's namespace. Scrapers that send its `token` also get the series that name pods.
@@ -99,7 +119,7 @@ serviceMonitor:
   # Labels that your Prometheus selects ServiceMonitors by.
   labels: {}
 
-# Recording rules that add the lane's bytes to the kubelet's. Needs the Prometheus Operator.
+# Alerts, and recording rules that add the lane's bytes to the kubelet's. Needs the Prometheus Operator.
 prometheusRule:
   enabled: false
   # Labels that your Prometheus selects PrometheusRules by.

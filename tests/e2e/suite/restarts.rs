@@ -116,6 +116,8 @@ fn a_router_that_starts_while_a_pod_is_slow_to_stop_holds_up_no_other_pod() {
 
     drop(hurry);
     test.await_check(0, "runtime", "pass");
+    let stranded = test.ask("pods --needs-restart");
+    assert_eq!(Vec::from_iter(api::items(&stranded["items"]).iter().map(|it| &it["name"])), ["meanwhile"]);
     test.pods([pod("later")])[0].await_path(server.at(80), Path::Lane);
     assert!(!shell.sh("nft list tables").contains("standby"));
 }

@@ -74,6 +74,7 @@ fn uninstall_leaves_no_trace_and_a_new_install_names_the_old_pods_and_keeps_thei
     uninstall("").success();
     assert_no_trace(&shells);
     held.assert_cut();
+    assert_eq!(old.sh("/bin/echo 42 2>&1"), "42\n");
     assert!(!old.call::<bool>(&HOSTILE, "binds", json!({"port": 18081})), "its host sockets are unguarded");
     for host in [[127, 0, 0, 1].into(), nodes()[0].address] {
         assert!(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use clap::{Args, Command, FromArgMatches};
 use hostlane_api::node::node_server::{Node, NodeServer};
-use hostlane_api::node::{Answer, Question, Registered, SandboxRef, Unregistered};
+use hostlane_api::node::{Answer, Call, Question, Recorded, Registered, SandboxRef, Unregistered};
 use hostlane_model::paths::Paths;
 use hostlane_model::sandbox::{Sandbox, SandboxId};
 use hostlane_router::config::Config;
@@ -137,6 +137,10 @@ impl Node for Api {
     async fn check(&self, request: Request<SandboxRef>) -> Result<Response<Registered>, Status> {
         let known = self.state.read().sandboxes.contains_key(&SandboxId(request.get_ref().id));
         if known { Ok(Response::new(Registered {})) } else { Err(Status::not_found("unknown sandbox")) }
+    }
+
+    async fn record(&self, _: Request<Call>) -> Result<Response<Recorded>, Status> {
+        Ok(Response::new(Recorded {}))
     }
 
     async fn inspect(&self, _: Request<Question>) -> Result<Response<Answer>, Status> {

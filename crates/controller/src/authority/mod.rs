@@ -16,6 +16,8 @@ const CLOCK_SKEW: Duration = Duration::from_secs(3600);
 
 pub struct Authority {
     certificate: String,
+    /// Further certificates, of the authorities before and after this one in a rotation.
+    also_trusted: String,
     issuer: Issuer<'static, KeyPair>,
 }
 
@@ -26,7 +28,8 @@ impl Authority {
         params.distinguished_name.push(DnType::CommonName, "hostlane authority");
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        Ok(Self { certificate: params.self_signed(&key)?.pem(), issuer: Issuer::new(params, key) })
+        let certificate = params.self_signed(&key)?.pem();
+        Ok(Self { certificate, also_trusted: String::new(), issuer: Issuer::new(params, key) })
     }
 
     /// `None` unless both can be read, and belong together.
@@ -34,7 +37,8 @@ impl Authority {
         let key = KeyPair::from_pem(key).ok()?;
         tls::public_key(certificate).filter(|certified| *certified == key.subject_public_key_info())?;
         Some(Self {
-            certificate: certificate.into(),
+            certificate: format!("{}\n", certificate.trim()),
+            also_trusted: String::new(),
             issuer: Issuer::from_ca_cert_pem(certificate, key).ok()?,
         })
     }
@@ -43,13 +47,18 @@ impl Authority {
         &self.certificate
     }
 
+    /// What everyone is to trust.
+    fn bundle(&self) -> String {
+        format!("{}{}", self.certificate, self.also_trusted)
+    }
+
     /// A replica's own credentials. They need no expiry: the key never leaves its memory.
     pub fn certify_controller(&self) -> Result<Credentials, rcgen::Error> {
         let key = KeyPair::generate()?;
         let mut params = leaf(tls::CONTROLLER_NAME.into())?;
         params.extended_key_usages = vec![ServerAuth];
         let certificate = params.signed_by(&key, &self.issuer)?.pem();
-        Ok(Credentials { authority: self.certificate.clone(), certificate, key: key.serialize_pem() })
+        Ok(Credentials { authority: self.bundle(), certificate, key: key.serialize_pem() })
     }
 
     /// The applicant supplies the key and nothing else.

@@ -32,6 +32,10 @@ pub type Created = String;
 pub struct Node {
     pub network: view::Node,
     pub zone: Option<String>,
+    /// Why its pods stay on the overlay.
+    pub ineligible: Option<Reason>,
+    /// Its condition NetworkUnavailable, if hostlane set that.
+    pub is_unavailable: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

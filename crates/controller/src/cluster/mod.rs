@@ -85,12 +85,20 @@ impl Cluster {
         if earlier.as_ref().map(|node| &node.zone) != node.as_ref().map(|node| &node.zone) {
             self.subscriptions.touch_zone(&name);
         }
+        if earlier.as_ref().and_then(|node| node.ineligible) != node.as_ref().and_then(|node| node.ineligible)
+        {
+            self.pods.uids_on(&name).for_each(|uid| self.subscriptions.touch_pod(&name, uid));
+        }
         let rewired = earlier.as_ref().map(|node| &node.network) != node.as_ref().map(|node| &node.network);
         self.nodes.extend(node.map(|node| (name.clone(), node)));
         if rewired {
             self.readdress_node(&name);
             self.subscriptions.changed_nodes.insert(name);
         }
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = (&String, &Node)> {
+        self.nodes.iter()
     }
 
     pub fn has_node(&self, name: &str) -> bool {

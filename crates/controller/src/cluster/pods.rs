@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use hostlane_model::policy::GroupId;
+use hostlane_model::reason::Reason;
 use hostlane_model::view::LocalPod;
 
 use super::groups::Group;
@@ -331,6 +332,7 @@ impl Cluster {
         let mut policies: Vec<_> =
             self.groups_of(entry).flat_map(|(_, group)| &group.governed_by).cloned().collect();
         policies.sort_unstable();
+        let reasons = [pod.ineligible, annotated, self.nodes.get(node).and_then(|node| node.ineligible)];
         Some(LocalPod {
             namespace: key.namespace.clone(),
             name: key.name.clone(),
@@ -338,7 +340,8 @@ impl Cluster {
             ports: pod.ports.clone(),
             limits,
             seccomp: pod.annotations.asks_for_seccomp(&namespace.annotations),
-            ineligible: pod.ineligible.or(annotated),
+            // A pod that is merely drained gets the shim, so any other reason comes first.
+            ineligible: reasons.into_iter().flatten().min_by_key(|reason| *reason == Reason::Drained),
             stopping: pod.stopping,
         })
     }

@@ -38,6 +38,10 @@ pub struct Allowances {
     /// The RuntimeClasses that run pods on the node's own kernel. Pods of any other stay on the overlay.
     #[arg(long, value_delimiter = ',', default_value = "runc,crun,nvidia")]
     pub native_runtime_classes: Vec<String>,
+
+    /// KEY=VALUE. The pods of a node that lacks any of these labels stay on the overlay.
+    #[arg(long = "lane-node-label")]
+    pub lane_node_labels: Vec<String>,
 }
 
 impl Allowances {

@@ -5,6 +5,7 @@ use hostlane_model::policy::NamedPorts;
 use hostlane_model::reason::Reason;
 use k8s_openapi::api::core::v1::{ContainerPort, PodIP, PodSecurityContext, SecurityContext};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::addresses::address;
 use super::{Allowances, Identity, Object, Tags, labels, port_number, protocol};
@@ -49,6 +50,7 @@ struct PodSpec {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Container {
+    name: Option<String>,
     ports: Option<Vec<ContainerPort>>,
     restart_policy: Option<String>,
     security_context: Option<SecurityContext>,
@@ -59,6 +61,19 @@ struct Status {
     phase: Option<String>,
     #[serde(rename = "podIPs")]
     pod_ips: Option<Vec<PodIP>>,
+    #[serde(rename = "ephemeralContainerStatuses")]
+    ephemeral: Option<Vec<ContainerStatus>>,
+}
+
+#[derive(Deserialize)]
+struct ContainerStatus {
+    name: Option<String>,
+    state: Option<ContainerState>,
+}
+
+#[derive(Deserialize)]
+struct ContainerState {
+    terminated: Option<IgnoredAny>,
 }
 
 impl Object for Pod {
@@ -69,7 +84,16 @@ impl Object for Pod {
     const IF_REFUSED: &str = "It gets no network";
 
     fn reduce(self, identity: &Identity, allowances: &Allowances) -> anyhow::Result<Option<Self::Input>> {
-        let Self { metadata, spec, status } = self;
+        let Self { metadata, mut spec, status } = self;
+        // An ephemeral container is never restarted.
+        for ended in status
+            .ephemeral
+            .iter()
+            .flatten()
+            .filter(|it| it.state.as_ref().is_some_and(|it| it.terminated.is_some()))
+        {
+            spec.ephemeral_containers.iter_mut().for_each(|all| all.retain(|it| it.name != ended.name));
+        }
         // A finished pod's status keeps an address that may already be another's.
         let has_network = spec.host_network != Some(true)
             && !matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));

@@ -118,7 +118,11 @@ impl World {
 }
 
 pub fn allowances() -> Allowances {
-    Allowances { priority_namespaces: vec!["y".into()], native_runtime_classes: vec!["runc".into()] }
+    Allowances {
+        priority_namespaces: vec!["y".into()],
+        native_runtime_classes: vec!["runc".into()],
+        ..Allowances::default()
+    }
 }
 
 pub fn store(cluster: &mut Cluster, object: Value, exists: bool) {

@@ -14,6 +14,7 @@ pub struct TcpConnection {
     pub bytes_sent: u64,
     pub bytes_received: u64,
     pub round_trip: Duration,
+    pub retransmissions: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +24,8 @@ pub struct TcpListener {
     pub cookie: u64,
     /// Whether it has something that no option reads back, such as a TCP-MD5 key or a filter.
     pub has_attachments: bool,
+    /// Whether as many connections wait as its backlog holds.
+    pub is_full: bool,
 }
 
 impl SocketDiag {
@@ -44,6 +47,7 @@ impl SocketDiag {
                 address: header.socket_id.source_address,
                 port: header.socket_id.source_port,
                 cookie: u64::from_ne_bytes(header.socket_id.cookie),
+                is_full: header.recv_queue > header.send_queue,
                 has_attachments: nlas
                     .iter()
                     .any(|it| matches!(it, Nla::MemInfo(memory) if memory.options > 0)),
@@ -66,5 +70,6 @@ fn connection(response: InetResponse) -> Option<TcpConnection> {
         bytes_sent: info.bytes_acked,
         bytes_received: info.bytes_received,
         round_trip: Duration::from_micros(info.round_trip_micros.into()),
+        retransmissions: info.retransmissions,
     })
 }

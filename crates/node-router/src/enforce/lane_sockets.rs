@@ -21,18 +21,9 @@ use hostlane_model::sandbox::{Sandbox, SandboxId};
 
 use super::revoker::Sockets;
 use crate::controller_client::Controller;
-use crate::flows::Flows;
+use crate::flows::{Flows, Reset};
 use crate::shaping::ShapingFaults;
 use crate::snapshot::{Snapshot, Snapshots};
-
-const UNLIMITED: &str = "Cut the pod's lane connections, on which this node cannot enforce its bandwidth limit. \
-    New ones take the overlay";
-
-const FILTERED: &str = "Cut lane connections that the pod network has begun to drop: probes over the overlay no \
-    longer reach their server, or get no answer";
-const HOARDING: &str = "Cut the pod's fullest lane connections, whose buffers were far past its budget";
-const UNCARRIED: &str =
-    "Cut lane connections to a node that the lane can no longer reach. New ones take the overlay";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Cause {
@@ -50,6 +41,8 @@ pub enum Cause {
     Filtered(SandboxId, SocketAddr),
     /// The connections that the pod has dialed must come to buffer no more than so many bytes.
     Hoarding(SandboxId, u64),
+    /// The pod must come to have no more than so many connections.
+    Drain(SandboxId, usize),
     /// Some pod has made a host socket listen, which takes a source port.
     Stray,
 }
@@ -80,31 +73,36 @@ impl Sockets for LaneSockets {
         let Some(mut diag) = SocketDiag::of_lane()? else { return Ok(()) };
         let (sockets, mut alike) =
             (guard::lane_sockets(&host::pins(), &mut diag)?, HashMap::<_, Vec<_>>::new());
-        let (causes, hoarded) = (causes.iter().collect(), hoarded(&sockets, causes));
+        let (causes, surplus) = (causes.iter().collect(), surplus(&sockets, causes));
         for socket in sockets.into_iter().filter(|it| it.tag.sandbox != PROBE_SANDBOX) {
             alike.entry((SandboxId(socket.tag.sandbox), attempt_of(&socket.tag))).or_default().push(socket);
         }
         let (snapshot, mut outcome, mut events) = (snapshots.borrow().clone(), Ok(()), HashSet::new());
-        for ((id, attempt), mut doomed) in alike {
-            match (snapshot.sandboxes.get(&id), attempt.filter(|_| snapshot.generation.is_some())) {
-                (None, _) => {}
-                (Some(sandbox), Some(attempt)) if !snapshot.judge(sandbox, attempt).allows() => {
-                    self.flows.revoked(Path::Lane, sandbox.clone(), attempt, doomed.len());
+        for ((id, attempt), sockets) in alike {
+            let for_all =
+                match (snapshot.sandboxes.get(&id), attempt.filter(|_| snapshot.generation.is_some())) {
+                    (None, _) => Some(Reset::POD_DELETED),
+                    (Some(sandbox), Some(attempt)) if !snapshot.judge(sandbox, attempt).allows() => {
+                        self.flows.revoked(Path::Lane, sandbox.clone(), attempt, sockets.len());
+                        Some(Reset::POLICY)
+                    }
+                    (Some(sandbox), Some(_)) if self.escapes_its_limit(&snapshot, sandbox) => {
+                        Some(Reset::LIMIT)
+                    }
+                    _ => None,
+                };
+            for socket in &sockets {
+                let reset = for_all.or(reset_of(socket, &causes)).or(surplus.get(&socket.cookie()).copied());
+                if reset.is_none() && !is_stray(socket) {
+                    continue;
                 }
-                (Some(sandbox), Some(_)) if self.escapes_its_limit(&snapshot, sandbox) => {
-                    events.insert((id, UNLIMITED));
+                let destroyed = diag.destroy(socket);
+                if let (Some(reset), Ok(true), Some(_)) = (reset, &destroyed, attempt) {
+                    self.flows.reset(reset, 1);
+                    events.extend(event_for(reset).map(|event| (id, event)));
                 }
-                _ => doomed.retain(|socket| {
-                    let event =
-                        event_for(socket, &causes).or(hoarded.contains(&socket.cookie()).then_some(HOARDING));
-                    events.extend(event.map(|event| (id, event)));
-                    event.is_some()
-                        || is_named(socket, &causes)
-                        || is_anonymous(&socket.tag)
-                        || is_stray(socket)
-                }),
+                outcome = outcome.and(destroyed.map(drop));
             }
-            outcome = doomed.iter().map(|socket| diag.destroy(socket).map(drop)).fold(outcome, Result::and);
         }
         for (id, event) in events {
             if let Some(pod) = &snapshot.sandboxes[&id].pod {
@@ -131,36 +129,72 @@ fn is_isolated(snapshot: &Snapshot, sandbox: &Sandbox) -> bool {
         .is_none_or(|pod| isolates(pod, Direction::Ingress) || isolates(pod, Direction::Egress))
 }
 
-fn event_for(socket: &LaneSocket, causes: &HashSet<&Cause>) -> Option<&'static str> {
-    let Tag { sandbox, role, peer_pod, peer_pod_port, .. } = socket.tag;
-    let filtered = Cause::Filtered(SandboxId(sandbox), peer_pod.with_port(peer_pod_port));
-    (role == Role::CLIENT && causes.contains(&filtered))
-        .then_some(FILTERED)
-        .or(causes.contains(&Cause::Uplink(NodeIp(socket.peer_node()))).then_some(UNCARRIED))
+/// Policy has an Event of its own.
+fn event_for(reset: Reset) -> Option<&'static str> {
+    Some(match reset {
+        Reset::LIMIT => {
+            "Cut the pod's lane connections, on which this node cannot enforce its bandwidth limit. \
+             New ones take the overlay"
+        }
+        Reset::FILTERED => {
+            "Cut lane connections that the pod network has begun to drop: probes over the overlay no longer reach \
+             their server, or get no answer"
+        }
+        Reset::BUFFERS => "Cut the pod's fullest lane connections, whose buffers were far past its budget",
+        Reset::UPLINK => {
+            "Cut lane connections to a node that the lane can no longer reach. New ones take the overlay"
+        }
+        Reset::DRAINED => "Cut lane connections for a drain. New ones take the overlay",
+        _ => return None,
+    })
 }
 
-/// The cookies of the fewest sockets without which each hoarding pod is within its limit.
-fn hoarded(sockets: &[LaneSocket], causes: &[Cause]) -> HashSet<u64> {
-    let mut cookies = HashSet::new();
+fn reset_of(socket: &LaneSocket, causes: &HashSet<&Cause>) -> Option<Reset> {
+    let (Tag { sandbox, role, peer_pod, peer_pod_port, ticket, .. }, node) =
+        (socket.tag, NodeIp(socket.peer_node()));
+    let names_client = |cause| role == Role::CLIENT && causes.contains(&cause);
+    let reasons = [
+        (
+            names_client(Cause::Filtered(SandboxId(sandbox), peer_pod.with_port(peer_pod_port))),
+            Reset::FILTERED,
+        ),
+        (causes.contains(&Cause::Uplink(node)), Reset::UPLINK),
+        (names_client(Cause::Ticket(node, ticket)), Reset::POLICY),
+        (socket.connecting && names_client(Cause::Unreachable(node)), Reset::PROBE_FAILED),
+        (is_anonymous(&socket.tag), Reset::UNACCEPTED),
+    ];
+    reasons.into_iter().find_map(|(holds, reset)| holds.then_some(reset))
+}
+
+/// By cookie, the sockets that must go for each pod to be within what a cause allows it.
+fn surplus(sockets: &[LaneSocket], causes: &[Cause]) -> HashMap<u64, Reset> {
+    let mut surplus = HashMap::new();
+    let fullest_first = |id: SandboxId, roles: &[Role]| {
+        let mut own = Vec::from_iter(
+            sockets.iter().filter(|it| it.tag.sandbox == id.0 && roles.contains(&it.tag.role)),
+        );
+        own.sort_by_key(|socket| (Reverse(socket.buffered), socket.cookie()));
+        own
+    };
     for cause in causes {
-        let Cause::Hoarding(id, limit) = *cause else { continue };
-        let mut own =
-            Vec::from_iter(sockets.iter().filter(|it| (it.tag.sandbox, it.tag.role) == (id.0, Role::CLIENT)));
-        own.sort_by_key(|socket| Reverse(socket.buffered));
-        let mut buffered: u64 = own.iter().map(|socket| socket.buffered).sum();
-        for socket in own {
-            cookies.extend((buffered > limit).then(|| socket.cookie()));
-            buffered -= socket.buffered;
+        match *cause {
+            Cause::Hoarding(id, limit) => {
+                let own = fullest_first(id, &[Role::CLIENT]);
+                let mut buffered: u64 = own.iter().map(|socket| socket.buffered).sum();
+                for socket in own {
+                    surplus.extend((buffered > limit).then(|| (socket.cookie(), Reset::BUFFERS)));
+                    buffered -= socket.buffered;
+                }
+            }
+            // Those with the least in flight go first.
+            Cause::Drain(id, kept) => {
+                let own = fullest_first(id, &[Role::CLIENT, Role::SERVER]);
+                surplus.extend(own.into_iter().skip(kept).map(|socket| (socket.cookie(), Reset::DRAINED)));
+            }
+            _ => {}
         }
     }
-    cookies
-}
-
-fn is_named(socket: &LaneSocket, causes: &HashSet<&Cause>) -> bool {
-    let node = NodeIp(socket.peer_node());
-    socket.tag.role == Role::CLIENT
-        && (causes.contains(&Cause::Ticket(node, socket.tag.ticket))
-            || socket.connecting && causes.contains(&Cause::Unreachable(node)))
+    surplus
 }
 
 /// `None` for a companion.

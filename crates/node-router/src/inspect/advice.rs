@@ -7,24 +7,36 @@ use std::time::Duration;
 use hostlane_model::reason::Reason;
 
 use super::router::Router;
+use crate::lane::report::PodReport;
 
 const INTERVAL: Duration = Duration::from_secs(5);
-const ADVICE: &str = "The pod may take the lane, but its containers started without the shim: \
+const RESTART: &str = "The pod may take the lane, but its containers started without the shim: \
     restart the pod to move it off the overlay";
+const DEBUGGED: &str = "New connections take the overlay for as long as a container with power over the pod's \
+    network runs in it";
 
-/// Raises an Event each time that a pod comes to need a restart.
+/// Raises an Event each time that a pod comes to need one.
 pub async fn advise(router: Arc<Router>) {
     let mut advised = BTreeSet::new();
     loop {
         tokio::time::sleep(INTERVAL).await;
-        let mut pods = tokio::task::block_in_place(|| router.lane_report().pods);
-        // A pod with no container yet has missed nothing.
-        pods.retain(|_, pod| pod.ineligible == Some(Reason::NotInjected) && !pod.facts.injected.is_empty());
-        let stranded: BTreeSet<_> = pods.into_keys().collect();
+        let pods = tokio::task::block_in_place(|| router.lane_report().pods);
+        let due = BTreeSet::from_iter(pods.iter().filter_map(|(id, pod)| Some((*id, event_for(pod)?))));
         let snapshot = router.snapshot();
-        for pod in stranded.difference(&advised).filter_map(|id| snapshot.sandboxes.get(id)?.pod.as_ref()) {
-            router.inputs.controller.event(pod, true, "RestartNeeded", ADVICE.into());
+        for (id, (reason, message)) in due.difference(&advised) {
+            if let Some(pod) = snapshot.sandboxes.get(id).and_then(|it| it.pod.as_ref()) {
+                router.inputs.controller.event(pod, true, reason, (*message).into());
+            }
         }
-        advised = stranded;
+        advised = due;
+    }
+}
+
+fn event_for(pod: &PodReport) -> Option<(&'static str, &'static str)> {
+    match pod.ineligible? {
+        // A pod with no container yet has missed nothing.
+        Reason::NotInjected if !pod.facts.injected.is_empty() => Some(("RestartNeeded", RESTART)),
+        Reason::Privileged if pod.facts.injected.values().any(|it| *it) => Some(("LaneLeft", DEBUGGED)),
+        _ => None,
     }
 }

@@ -90,12 +90,15 @@ fn overlay_end(snapshot: &Snapshot, pod: &PodRef, connection: TcpConnection) -> 
         bytes_sent: connection.bytes_sent,
         bytes_received: connection.bytes_received,
         round_trip_micros: connection.round_trip.as_micros() as u64,
+        retransmissions: connection.retransmissions,
+        node_local: None,
+        node_peer: None,
     }
 }
 
 /// What the pod itself is shown of the socket, and what it is not: the path, and a Service's backend.
 fn lane_end(snapshot: &Snapshot, pod: &PodRef, socket: &LaneSocket) -> Connection {
-    let LaneSocket { tag, bytes_sent, bytes_received, round_trip, .. } = *socket;
+    let LaneSocket { tag, bytes_sent, bytes_received, round_trip, retransmissions, .. } = *socket;
     let shown = TcpConnection {
         local: tag.local.with_port(tag.local_port),
         peer: tag.peer.with_port(tag.peer_port),
@@ -103,7 +106,9 @@ fn lane_end(snapshot: &Snapshot, pod: &PodRef, socket: &LaneSocket) -> Connectio
         bytes_sent,
         bytes_received,
         round_trip,
+        retransmissions,
     };
     let peer: SocketAddr = tag.peer_pod.with_port(tag.peer_pod_port);
-    Connection { path: Path::Lane, peer, ..overlay_end(snapshot, pod, shown) }
+    let [node_local, node_peer] = socket.ends().map(Some);
+    Connection { path: Path::Lane, peer, node_local, node_peer, ..overlay_end(snapshot, pod, shown) }
 }

@@ -1,17 +1,23 @@
 //! What would become of a new connection, by the rules that a dial follows but without making one.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Context;
+use hostlane_kernel::diag::SocketDiag;
+use hostlane_kernel::netns;
 use hostlane_model::address::Family;
+use hostlane_model::limits::Limits;
 use hostlane_model::policy::{self, Attempt, Direction, Protocol};
 use hostlane_model::reason::Reason;
 use hostlane_model::report::{Explanation, Filter, Path, PodStatus, Route, ServerSide, Verdict};
 use hostlane_model::sandbox::Sandbox;
 
-use super::pods;
 use super::router::{Router, selected};
+use super::{pods, programs};
 use crate::snapshot::Snapshot;
+
+const PROGRAMS_NAMED: usize = 5;
 
 pub fn client_side(
     router: &Router,
@@ -34,6 +40,11 @@ pub fn client_side(
     let own_obstacle = (protocol != Protocol::Tcp)
         .then_some(Reason::NotTcp)
         .or(statuses.get(&sandbox.id()).and_then(|status| status.reason.or(over_quota(status))));
+    let (program_obstacle, mut notes) =
+        if own_obstacle.is_none() { survey(router, sandbox) } else { Default::default() };
+    let (own_obstacle, limits) =
+        (own_obstacle.or(program_obstacle), snapshot.pod_of(sandbox).map(|pod| pod.limits));
+    notes.extend(limits.into_iter().flat_map(|limits| limit_notes("client", limits)));
     let route = |&server: &SocketAddr| {
         let reason =
             own_obstacle.or_else(|| router.lane()?.client_obstacle(sandbox.id(), destination, server));
@@ -52,10 +63,11 @@ pub fn client_side(
             allowed: false,
             path: Path::unless(reason),
             reason,
+            notes: Vec::new(),
         }
     };
     let routes = backends.iter().flatten().map(route).collect();
-    Ok(Explanation { source, destination, service: name.cloned(), reason: backends.err(), routes })
+    Ok(Explanation { source, destination, service: name.cloned(), reason: backends.err(), routes, notes })
 }
 
 pub fn server_side(
@@ -76,11 +88,63 @@ pub fn server_side(
         protocol: Some(protocol),
         port: server.port(),
     };
+    let mut notes =
+        Vec::from_iter((protocol == Protocol::Tcp).then(|| listener_note(sandbox, server)).flatten());
+    notes.extend(snapshot.pod_of(sandbox).into_iter().flat_map(|pod| limit_notes("server", pod.limits)));
     Some(ServerSide {
         pod: sandbox.pod.as_ref().map(ToString::to_string),
         ingress: judge(&snapshot, sandbox, attempt),
         reason,
+        notes,
     })
+}
+
+/// Whether every program that may be the client lacks the shim, and a note on each that does.
+fn survey(router: &Router, sandbox: &Sandbox) -> (Option<Reason>, Vec<String>) {
+    if router.lane_report().pods.get(&sandbox.id()).is_some_and(|pod| pod.filters > 0) {
+        return Default::default();
+    }
+    let mut programs = programs::running_in([sandbox].into_iter());
+    if programs.iter().any(|(_, it)| it.holds_a_socket) {
+        programs.retain(|(_, it)| it.holds_a_socket);
+    }
+    let without = Vec::from_iter(programs.iter().filter_map(|(_, it)| Some((&it.name, it.obstacle()?))));
+    let obstacle = (!without.is_empty() && without.len() == programs.len()).then_some(Reason::NoShim);
+    let notes = BTreeSet::from_iter(without).into_iter().take(PROGRAMS_NAMED);
+    (
+        obstacle,
+        notes.map(|(name, cause)| format!("{name:?} {cause}, so its connections take the overlay")).collect(),
+    )
+}
+
+fn listener_note(sandbox: &Sandbox, server: SocketAddr) -> Option<String> {
+    let mut all = netns::run_in(&sandbox.netns, || SocketDiag::open()?.listeners()).flatten().ok()?;
+    let (port, ports) = (server.port(), BTreeSet::from_iter(all.iter().map(|it| it.port)));
+    all.retain(|it| it.port == port);
+    let Some(first) = all.first().map(|it| it.address) else {
+        let others = Vec::from_iter(ports.into_iter().take(10));
+        return Some(format!("nothing listens at port {port}; the pod's listening ports are {others:?}"));
+    };
+    all.retain(|it| match it.address.to_canonical() {
+        address if address.is_unspecified() => address.is_ipv6() || server.is_ipv4(),
+        address => address == server.ip(),
+    });
+    if all.is_empty() {
+        return Some(format!("the server listens only on {first}"));
+    }
+    all.iter()
+        .any(|it| it.is_full)
+        .then(|| "the listener's queue is full: its program does not accept in time".into())
+}
+
+fn limit_notes(side: &str, limits: Limits) -> impl Iterator<Item = String> {
+    let all = [
+        ("send", limits.egress_bandwidth),
+        ("receive", limits.ingress_bandwidth),
+        ("send on each connection", limits.connection_bandwidth),
+    ];
+    all.into_iter()
+        .filter_map(move |(verb, bits)| Some(format!("the {side} may {verb} {} Mbit/s", bits? as f64 / 1e6)))
 }
 
 fn over_quota(pod: &PodStatus) -> Option<Reason> {

@@ -1,14 +1,16 @@
-//! The router's metrics. Their number is bounded by the node's pods: no label names a peer or an address.
+//! The router's metrics. Their number is bounded by the node's pods: no label names an address, or any node but its neighbours.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
+use std::{fmt, fs};
 
 use hostlane_api::http::Metrics;
 use hostlane_api::metrics::Scrape;
+use hostlane_api::tls;
+use hostlane_kernel::{host, netns};
 use hostlane_model::reason::Reason;
-use hostlane_model::report::{Filter, PodStatus};
+use hostlane_model::report::{Filter, NodeStatus, PodStatus, Tunnel};
 use hostlane_model::sandbox::SandboxId;
 use parking_lot::Mutex;
 use prometheus_client::collector::Collector;
@@ -16,7 +18,7 @@ use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::registry::Registry;
 
 use super::router::Router;
-use super::{node, pods};
+use super::{checks, node, pods};
 
 /// The kernel is asked for its sockets no more often than this.
 const FRESH_FOR: Duration = Duration::from_secs(1);
@@ -97,9 +99,10 @@ fn encode_node(scrape: &mut Scrape<'_>, router: &Router) -> fmt::Result {
     scrape.gauge("limits_enforced", "Whether every pod's bandwidth limit holds", is_limited.into())?;
     scrape.gauge(
         "pods_without_network",
-        "Pods that have lost their link",
+        "Pods that have lost their link or their route",
         router.lost.borrow().len() as u64,
     )?;
+    encode_health(scrape, router, &status)?;
     let mut by_path = BTreeMap::from([([("path", "lane"), ("reason", "")], 0)]);
     for pod in pods::statuses(router, &Filter::default()).values() {
         let labels = [("path", pod.path.label()), ("reason", pod.reason.map_or("", Reason::label))];
@@ -113,6 +116,54 @@ fn encode_node(scrape: &mut Scrape<'_>, router: &Router) -> fmt::Result {
         "Nodes dialed lately, by their probes",
         peers.map(|(state, count)| ([("state", state)], count as u64)),
     )
+}
+
+fn encode_health(scrape: &mut Scrape<'_>, router: &Router, status: &NodeStatus) -> fmt::Result {
+    let probes = status.tunnels.iter().flat_map(|(peer, tunnel)| {
+        let outcomes = [
+            ("tunnel", Some(*tunnel != Tunnel::NoAnswer)),
+            ("mtu", Some(*tunnel != Tunnel::OnlySmallPackets)),
+            ("lane", status.peers.get(peer).map(Option::is_none)),
+        ];
+        outcomes
+            .into_iter()
+            .filter_map(|(probe, passed)| Some(([("peer", &**peer), ("probe", probe)], passed?.into())))
+    });
+    scrape.gauges("probe_success", "Whether the last probe of a neighbour passed", probes)?;
+    let forwards = checks::forwarding_fault(router).is_none();
+    scrape.gauge(
+        "forwarding_ready",
+        "Whether iptables-legacy lets pods' packets through",
+        forwards.into(),
+    )?;
+    scrape.gauge(
+        "rollout_halted",
+        "Whether this revision lost what worked",
+        router.halt().is_some().into(),
+    )?;
+    if let Some(free) = node::free_addresses(router) {
+        scrape.gauge("free_addresses", "How many more pods the podCIDR has room for", free)?;
+    }
+    if let Some(held) = router.inputs.controller.credentials().borrow().clone() {
+        let left = [("node", &held.certificate), ("authority", &held.authority)].into_iter().filter_map(
+            |(name, pem)| {
+                let left = tls::expiry(pem)?.duration_since(SystemTime::now()).unwrap_or_default();
+                Some(([("certificate", name)], left.as_secs()))
+            },
+        );
+        scrape.gauges("certificate_expiry_seconds", "The time until a certificate expires", left)?;
+    }
+    let [sent, again] = lane_segments().unwrap_or_default();
+    scrape.counter("lane_segments", "TCP segments that the node has sent on the lane", sent)?;
+    scrape.counter("lane_retransmissions", "Those that it has sent again", again)
+}
+
+fn lane_segments() -> Option<[u64; 2]> {
+    let read = || fs::read_to_string("/proc/thread-self/net/snmp");
+    let table = netns::within(host::lane_netns().ok()??, read).flatten().ok()?;
+    let mut rows = table.lines().filter(|row| row.starts_with("Tcp:")).map(str::split_whitespace);
+    let counters = BTreeMap::from_iter(rows.next()?.zip(rows.next()?));
+    Some([counters.get("OutSegs")?.parse().ok()?, counters.get("RetransSegs")?.parse().ok()?])
 }
 
 fn encode_pods(scrape: &mut Scrape<'_>, pods: &[&PodStatus]) -> fmt::Result {

@@ -1,9 +1,11 @@
-//! What operators see of a router: answers to the CLI, metrics, and advice by Event. It changes nothing.
+//! What operators see of a router: answers to the CLI, metrics, and advice by Event. It owns no state.
 //!
 //! All of it runs on threads that may block.
 
 mod advice;
+mod checks;
 mod connections;
+mod drain;
 mod explain;
 mod metrics;
 mod node;
@@ -21,6 +23,7 @@ use hostlane_api::node::node_client::NodeClient;
 use hostlane_model::paths::Paths;
 use hostlane_model::report::Question;
 pub use metrics::metrics;
+pub use node::abilities;
 pub use router::Router;
 use serde_json::to_string;
 use tokio::task::spawn_blocking;
@@ -48,10 +51,11 @@ pub async fn answer(router: Arc<Router>, question: &str) -> anyhow::Result<Strin
             Question::Status => to_string(&[node::status(&router)]),
             Question::Connections(filter) => to_string(&connections::list(&router, &filter)?),
             Question::Shortcuts(filter) => to_string(&connections::on_shortcut(&router, &filter)),
-            Question::Check => to_string(&node::checks(&router)),
+            Question::Check => to_string(&checks::all(&router)),
             Question::Pods(filter) => {
                 to_string(&Vec::from_iter(pods::with_advice(&router, &filter)?.into_values()))
             }
+            Question::Drain { pods, most } => to_string(&drain::round(&router, &pods, most)?),
             Question::ClientSide { pod, destination, protocol } => {
                 to_string(&explain::client_side(&router, &pod, destination, protocol)?)
             }

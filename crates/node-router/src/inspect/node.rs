@@ -1,16 +1,13 @@
-//! The node's own state, and whether its kernel and runtime can run the lane.
+//! The node's own state.
 
-use std::fs;
-use std::ops::RangeInclusive;
+use std::collections::BTreeMap;
 
-use hostlane_model::report::{Check, Filter, NodeStatus, Outcome, Path};
+use hostlane_model::report::{Filter, NodeStatus, Path, Tunnel};
 
 use super::pods;
 use super::router::Router;
 use crate::lane::report::Report;
 use crate::runtime::nri;
-use crate::shaping::ShapingFault;
-use crate::sysctl;
 
 pub fn status(router: &Router) -> NodeStatus {
     let pods = pods::statuses(router, &Filter::default());
@@ -32,10 +29,11 @@ pub fn status(router: &Router) -> NodeStatus {
         pods: pods.len(),
         lane_pods: pods.values().filter(|pod| pod.path == Path::Lane).count(),
         peers,
+        tunnels: router.tunnels.borrow().clone(),
     }
 }
 
-fn runtime_fault(router: &Router) -> Option<String> {
+pub fn runtime_fault(router: &Router) -> Option<String> {
     let cause = match nri::awaited_pod(&router.snapshot()) {
         Some(pod) => format!("the router cannot register with the container runtime until {pod} has stopped"),
         None => "the container runtime's NRI socket does not answer".into(),
@@ -43,87 +41,31 @@ fn runtime_fault(router: &Router) -> Option<String> {
     (!*router.has_nri.borrow()).then(|| format!("{cause}, so new containers get no shim"))
 }
 
-pub fn checks(router: &Router) -> Vec<Check> {
-    let (status, lane) = (status(router), router.lane_report());
-    let check = |name: &str, good: &str, severity, trouble: Option<&str>| Check {
-        node: status.node.clone(),
-        name: name.into(),
-        outcome: if trouble.is_some() { severity } else { Outcome::Pass },
-        detail: trouble.unwrap_or(good).into(),
-    };
-    let unless = |holds: bool, trouble| (!holds).then_some(trouble);
-    let kernel =
-        format!("Linux {}", fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim());
-    let no_btf = format!("{kernel} has no /sys/kernel/btf/vmlinux, which the guard needs");
-    let has_btf = fs::exists("/sys/kernel/btf/vmlinux").unwrap_or(false);
-    let clash = ephemeral_clash(&router.inputs.config.lane_ports);
-
-    let mut checks = vec![
-        check("kernel", &kernel, Outcome::Fail, unless(has_btf, &*no_btf)),
-        check("guard", "loaded, and passed its self-test", Outcome::Fail, lane.fault.as_deref()),
+/// What the node is meant to do, and whether it does. Those that a change of port must interrupt bear it in their name.
+pub fn abilities(router: &Router) -> BTreeMap<String, bool> {
+    let (status, config, snapshot) = (status(router), &router.inputs.config, router.snapshot());
+    let (has_neighbours, failsafe) = (!snapshot.neighbours().is_empty(), router.network.failsafe_fault());
+    let has_tunnel = status.tunnels.values().any(|it| *it == Tunnel::Works);
+    let has_peer = status.peers.iter().any(|(node, failure)| *node != status.node && failure.is_none());
+    let all = [
+        (true, "the lane".into(), status.lane_fault.is_none()),
+        (true, "the failsafe".into(), failsafe.is_none()),
+        (config.shortcut, "the shortcut".into(), status.shortcut_ready),
+        (has_neighbours, format!("the tunnel on port {}", config.vxlan_port), has_tunnel),
+        (has_neighbours, format!("the lane to other routers on port {}", config.peer_port), has_peer),
     ];
-    // Without a guard, none of these is tried.
-    if router.lane().is_some() {
-        let failure = lane.pods.values().find_map(|pod| pod.facts.setup_failure.as_ref());
-        let unjoined = failure.map(|cause| format!("the lane is not set up for some pods: {cause}"));
-        let obstacles =
-            Vec::from_iter(lane.uplinks.iter().take(5).map(|(node, cause)| format!("{node}: {cause}")));
-        let obstacles = (!obstacles.is_empty()).then(|| {
-            format!("the overlay is used to {} node(s); {}", lane.uplinks.len(), obstacles.join("; "))
-        });
-        checks.extend([
-            check("uplinks", "the lane has a way to every node", Outcome::Warn, obstacles.as_deref()),
-            check("runtime", "registered as an NRI plugin", Outcome::Fail, runtime_fault(router).as_deref()),
-            check("pods", "the lane is set up for every pod", Outcome::Warn, unjoined.as_deref()),
-        ]);
-    }
-    let no_overlay = "the tunnel, routes or firewall could not be set up; the router's log says why";
-    let age = status.policy_age_seconds.map_or("of unknown age".into(), |age| format!("up to {age} s old"));
-    let no_controller = format!("not connected: the last policy holds, {age}, and new pods cannot start");
-    let lost = router.lost.borrow().join(", ");
-    let lost =
-        (!lost.is_empty()).then(|| format!("these have lost their network, and must be deleted: {lost}"));
-    let no_failsafe = router.network.failsafe_fault().map(|cause| {
-        format!("pods would be unfiltered if the firewall were flushed, since the failsafe is off: {cause}")
-    });
-    let (limits_severity, unlimited) = match &*router.inputs.shaping.borrow() {
-        Some(ShapingFault { cause, on_overlay: true }) => {
-            (Outcome::Fail, Some(format!("bandwidth limits do not hold: {cause}")))
-        }
-        fault => (
-            Outcome::Warn,
-            fault.as_ref().map(|it| format!("limited pods stay on the overlay: {}", it.cause)),
-        ),
-    };
-    let shortcut = match router.inputs.config.shortcut {
-        true => "the overlay's established flows skip the node's network stack",
-        false => "turned off",
-    };
-    let no_shortcut = router.network.shortcut.fault().map(|cause| format!("the overlay is slower: {cause}"));
-    checks.extend([
-        check("ports", "the lane's ports are clear of ephemeral ports", Outcome::Warn, clash.as_deref()),
-        check(
-            "overlay",
-            "the tunnel, routes and firewall are set up",
-            Outcome::Fail,
-            unless(status.overlay_ready, no_overlay),
-        ),
-        check("shortcut", shortcut, Outcome::Warn, no_shortcut.as_deref()),
-        check("controller", "connected", Outcome::Fail, unless(status.controller_connected, &no_controller)),
-        check("links", "every pod has its link", Outcome::Fail, lost.as_deref()),
-        check(
-            "failsafe",
-            "pods are cut off if the firewall is flushed",
-            Outcome::Fail,
-            no_failsafe.as_deref(),
-        ),
-        check("limits", "every limit holds on both paths", limits_severity, unlimited.as_deref()),
-    ]);
-    checks
+    all.into_iter().filter_map(|(is_meant, name, works)| is_meant.then_some((name, works))).collect()
 }
 
-fn ephemeral_clash(lane_ports: &RangeInclusive<u16>) -> Option<String> {
-    let (first, last) = sysctl::ephemeral_ports()?.into_inner();
-    (first <= *lane_ports.end() && *lane_ports.start() <= last)
-        .then(|| format!("net.ipv4.ip_local_port_range ({first}-{last}) overlaps the lane's ports"))
+/// In the family that has the fewest.
+pub fn free_addresses(router: &Router) -> Option<u64> {
+    let snapshot = router.snapshot();
+    let free = snapshot.own_node()?.pod_cidrs.iter().map(|range| {
+        let size = 1u64.checked_shl((range.max_prefix_len() - range.prefix_len()).into()).unwrap_or(u64::MAX);
+        let taken =
+            snapshot.sandboxes.values().filter(|it| it.addresses.iter().any(|own| range.contains(&own.0)));
+        // The node has one address, and the range's first or last is nobody's.
+        size.saturating_sub(2 + taken.count() as u64)
+    });
+    free.min()
 }

@@ -1,11 +1,12 @@
 //! Each pod's path, limits and usage.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::sync::Arc;
+use std::{fs, io};
 
+use hostlane_kernel::netns;
 use hostlane_model::reason::Reason;
-use hostlane_model::report::{Filter, LaneUsage, Path, PodStatus};
+use hostlane_model::report::{Filter, LaneUsage, PacketBytes, Path, PodStatus};
 use hostlane_model::sandbox::{Sandbox, SandboxId};
 
 use super::connections::lane_connections;
@@ -32,6 +33,7 @@ pub fn statuses(router: &Router, filter: &Filter) -> BTreeMap<SandboxId, PodStat
             limits: known.map(|pod| pod.limits).unwrap_or_default(),
             lane: LaneUsage::default(),
             shortcut: shortcuts.get(&sandbox.id()).copied().unwrap_or_default(),
+            overlay: PacketBytes::default(),
         };
         if let Some(report) = reports.remove(&sandbox.id()) {
             (status.path, status.reason) = (Path::unless(report.ineligible), report.ineligible);
@@ -64,7 +66,7 @@ pub fn with_live_bytes(router: &Router, filter: &Filter) -> io::Result<BTreeMap<
     Ok(pods)
 }
 
-/// Also blocks while it looks at the programs that the pods run.
+/// Also blocks while it looks at the pods' interfaces, and the programs that they run.
 pub fn with_advice(router: &Router, filter: &Filter) -> io::Result<BTreeMap<SandboxId, PodStatus>> {
     let mut pods = with_live_bytes(router, filter)?;
     let reports = router.lane_report().pods;
@@ -85,10 +87,29 @@ pub fn with_advice(router: &Router, filter: &Filter) -> io::Result<BTreeMap<Sand
         };
         selected(&snapshot, filter).filter_map(candidate).collect()
     };
-    let bypassing = programs::bypassing_libc(candidates.iter().map(|(sandbox, _)| &**sandbox));
+    let mut bypassing = programs::running_in(candidates.iter().map(|(sandbox, _)| &**sandbox));
+    bypassing.retain(|(_, program)| program.holds_a_socket && program.bypasses_libc());
     for (sandbox, advice) in candidates {
-        pods.entry(sandbox.id())
-            .and_modify(|pod| pod.advice = bypassing.contains(&sandbox.id()).then_some(advice));
+        let applies = bypassing.iter().any(|(id, _)| *id == sandbox.id());
+        pods.entry(sandbox.id()).and_modify(|pod| pod.advice = applies.then_some(advice));
+    }
+    let snapshot = router.snapshot();
+    for (id, pod) in &mut pods {
+        pod.overlay = snapshot.sandboxes.get(id).and_then(|it| interface_bytes(it)).unwrap_or_default();
+        if let (Some(_), open @ 1..) = (pod.reason, pod.lane.open) {
+            pod.advice =
+                Some(format!("{open} connection(s) are still on the lane, until they end or are drained"));
+        }
     }
     Ok(pods)
+}
+
+fn interface_bytes(sandbox: &Sandbox) -> Option<PacketBytes> {
+    let table =
+        netns::run_in(&sandbox.netns, || fs::read_to_string("/proc/thread-self/net/dev")).flatten().ok()?;
+    let row = table
+        .lines()
+        .find_map(|row| row.trim_start().strip_prefix(&*sandbox.interface)?.strip_prefix(':'))?;
+    let cell = |index| row.split_whitespace().nth(index)?.parse().ok();
+    Some(PacketBytes { bytes_received: cell(0)?, bytes_sent: cell(8)? })
 }

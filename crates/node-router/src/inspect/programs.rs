@@ -1,24 +1,50 @@
-//! Finding the programs that bypass libc, and so the shim.
+//! The programs that pods run, and whether the shim sees their calls.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use hostlane_kernel::netns;
-use hostlane_kernel::program::Kind;
+use hostlane_kernel::program::{self, Kind};
 use hostlane_model::sandbox::{Sandbox, SandboxId};
 
 const DESCRIPTORS_SEARCHED: usize = 64;
+/// The runtime's own process in each pod.
+const SANDBOX_PROGRAM: &str = "pause";
 
-/// The sandboxes in which a Go or static program holds a socket. It reads the files that they run.
-pub fn bypassing_libc<'a>(sandboxes: impl Iterator<Item = &'a Sandbox>) -> BTreeSet<SandboxId> {
+pub struct Program {
+    /// As the pod chose it.
+    pub name: String,
+    pid: u32,
+    pub holds_a_socket: bool,
+}
+
+impl Program {
+    /// It reads the file that the process runs.
+    pub fn bypasses_libc(&self) -> bool {
+        Kind::of(self.pid).is_some_and(|kind| kind != Kind::Dynamic)
+    }
+
+    /// Why the shim does not see its calls.
+    pub fn obstacle(&self) -> Option<&'static str> {
+        match Kind::of(self.pid)? {
+            Kind::Go => Some("is a Go program"),
+            Kind::Static => Some("is linked statically"),
+            Kind::Dynamic if program::has_shim(self.pid) => None,
+            Kind::Dynamic => Some("has file capabilities, is setuid or was started without LD_PRELOAD"),
+        }
+    }
+}
+
+pub fn running_in<'a>(sandboxes: impl Iterator<Item = &'a Sandbox>) -> Vec<(SandboxId, Program)> {
     let namespace_of = |sandbox: &Sandbox| Some(netns::open(&sandbox.netns).ok()?.metadata().ok()?.ino());
     let sandboxes: HashMap<_, _> = sandboxes.filter_map(|it| Some((namespace_of(it)?, it.id()))).collect();
     let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
     let found = processes.filter_map(|entry| {
         let pid = entry.file_name().to_str()?.parse().ok()?;
         let id = sandboxes.get(&fs::metadata(entry.path().join("ns/net")).ok()?.ino())?;
-        (holds_a_socket(pid) && Kind::of(pid)? != Kind::Dynamic).then_some(*id)
+        let name = String::from_utf8_lossy(&fs::read(entry.path().join("comm")).ok()?).trim().to_owned();
+        (name != SANDBOX_PROGRAM).then(|| (*id, Program { name, pid, holds_a_socket: holds_a_socket(pid) }))
     });
     found.collect()
 }

@@ -11,6 +11,7 @@ use crate::lane::{self, Inputs, Lane};
 use crate::network;
 use crate::shaping::Meter;
 use crate::snapshot::Snapshot;
+use crate::tunnel_probe::Tunnels;
 
 pub struct Router {
     pub inputs: Inputs,
@@ -21,9 +22,24 @@ pub struct Router {
     pub meter: Meter,
     /// The pods that have no network.
     pub lost: watch::Receiver<Vec<String>>,
+    pub tunnels: watch::Receiver<Tunnels>,
+    /// What worked before this revision, and has not yet under it. `None` until that is known.
+    pub losses: watch::Receiver<Option<Vec<String>>>,
 }
 
 impl Router {
+    pub fn readiness(&self) -> Result<(), String> {
+        let is_set_up = self.network.is_ready() && self.losses.borrow().is_some();
+        is_set_up.then_some(()).ok_or("the overlay is not set up")?;
+        self.halt().map_or(Ok(()), Err)
+    }
+
+    /// Why the rollout waits at this node.
+    pub(super) fn halt(&self) -> Option<String> {
+        let losses = self.losses.borrow().as_ref().filter(|it| !it.is_empty())?.join(", ");
+        Some(format!("the rollout waits here, for what worked before it: {losses}"))
+    }
+
     pub(super) fn snapshot(&self) -> Arc<Snapshot> {
         self.inputs.snapshots.borrow().clone()
     }

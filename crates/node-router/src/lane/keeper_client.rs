@@ -26,7 +26,6 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tokio::sync::{oneshot, watch};
 
 const PROGRAM: &str = "hostlane-keeper";
-const LOG: &str = "keeper.log";
 const TIMEOUT: Duration = Duration::from_secs(3);
 /// Connections that need a doorbell wait for this long behind a stalled keeper.
 const ANSWER_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -164,7 +163,7 @@ impl Process {
     }
 
     fn find_or_start(&mut self) -> Result<Vec<u64>> {
-        let (program, log) = (self.paths.programs().join(PROGRAM), self.paths.run.join(LOG));
+        let (program, log) = (self.paths.programs().join(PROGRAM), self.paths.keeper_log());
         if self.predecessor.is_none() {
             match self.greet() {
                 Ok((build, sandboxes)) if control::build_of(&program).is_ok_and(|own| own == build) => {

@@ -168,7 +168,10 @@ async fn run(mut state: State, mut jobs: mpsc::UnboundedReceiver<Job>, inputs: I
                 Box::new(move |state| state.server.tickets.swept(revision))
             }
             () = late, if deadline.is_some() => Box::new(|state| state.client.give_up_late_dials(&state.facts)),
-            _ = clock.tick() => Box::new(State::tick),
+            _ = clock.tick() => Box::new(|state| {
+                state.tick();
+                state.probe_neighbours();
+            }),
         };
         let (snapshot, cannot_shape) =
             (snapshots.borrow_and_update().clone(), shaping.borrow_and_update().is_some());

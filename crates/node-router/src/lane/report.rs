@@ -17,7 +17,7 @@ use super::state::State;
 pub struct Report {
     /// Why no new connection takes the lane on this node.
     pub fault: Option<String>,
-    /// The nodes that this node's pods have dialed lately, each with why the lane to it is down.
+    /// The nodes that have been dialed lately, each with why the lane to it is down.
     pub peers: BTreeMap<String, Option<Reason>>,
     /// The nodes that the lane has no way to, each with why.
     pub uplinks: BTreeMap<IpAddr, String>,

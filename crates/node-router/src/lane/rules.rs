@@ -232,7 +232,9 @@ pub fn review(port: &LanePort, admitted: Result<&LanePort, Reason>) -> Action {
 /// How long the shim may rely on a refusal, unless it is forgotten sooner because something changed.
 pub fn shelf_life(reason: Reason) -> Duration {
     match reason {
-        Reason::PeerUnreachable | Reason::NodeNotReady | Reason::Quota => Duration::ZERO,
+        Reason::PeerUnreachable | Reason::Certificate | Reason::NodeNotReady | Reason::Quota => {
+            Duration::ZERO
+        }
         _ => Duration::from_secs(5),
     }
 }

@@ -1,6 +1,7 @@
 //! The connection behind a session with another node's router: it carries notices, and renews the lease.
 
 use std::convert::Infallible;
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -41,16 +42,16 @@ impl Connector {
             let (connector, link) = (self.clone(), Arc::new(link));
             tokio::spawn(async move {
                 // On a task of its own, so that even a panic ends the session.
-                let Ok(Ok(())) =
-                    tokio::spawn(connector.clone().carry(link.clone(), requests, renewals)).await
-                else {
-                    let failed = link.clone();
-                    connector
-                        .lane
-                        .tell(move |it| it.client.fail(&it.facts, &failed, Reason::PeerUnreachable));
-                    tokio::time::sleep(RETRY).await;
-                    return connector.lane.tell(move |it| it.client.sessions.reopen(&link, it.facts.now));
-                };
+                let reason =
+                    match tokio::spawn(connector.clone().carry(link.clone(), requests, renewals)).await {
+                        Ok(Ok(())) => return,
+                        Ok(Err(error)) if is_refused_by_tls(&error) => Reason::Certificate,
+                        _ => Reason::PeerUnreachable,
+                    };
+                let failed = link.clone();
+                connector.lane.tell(move |it| it.client.fail(&it.facts, &failed, reason));
+                tokio::time::sleep(RETRY).await;
+                connector.lane.tell(move |it| it.client.sessions.reopen(&link, it.facts.now));
             });
         }
     }
@@ -132,4 +133,12 @@ impl Connector {
         }
         Ok(())
     }
+}
+
+/// That is the kind of error in which TLS wraps its own.
+fn is_refused_by_tls(error: &anyhow::Error) -> bool {
+    error
+        .chain()
+        .filter_map(|it| it.downcast_ref::<io::Error>())
+        .any(|it| it.kind() == io::ErrorKind::InvalidData)
 }

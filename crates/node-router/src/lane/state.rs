@@ -25,7 +25,7 @@ use super::server::ports::{Listener, Ports, Reserved};
 use super::server::tickets::Tickets;
 use super::server::{ProbePort, Server, WatchOrder};
 use crate::enforce::lane_sockets::Cause;
-use crate::flows::Flows;
+use crate::flows::{Flows, Reset};
 use crate::snapshot::Snapshot;
 
 /// At this multiple of its budget, a pod loses connections.
@@ -150,6 +150,19 @@ impl State {
         }
     }
 
+    /// Dials the node's neighbours every ten seconds, so that a fault shows before a pod meets it. Call it with each tick.
+    pub fn probe_neighbours(&mut self) {
+        if !self.ticks.is_multiple_of(40) && !self.client.sessions.by_node.is_empty() {
+            return;
+        }
+        for (node, _) in self.facts.snapshot.neighbours() {
+            let is_open = |(_, peer): &(_, _)| self.facts.uplinks.get(peer) == Some(&None);
+            if let Some(ends) = rules::lane_ends(&self.facts.snapshot, node).filter(is_open) {
+                let _ = self.client.sessions.for_dial(node, ends, self.facts.now);
+            }
+        }
+    }
+
     pub fn set_fault(&mut self, fault: Fault, cause: Option<String>) {
         let before = match cause.clone() {
             Some(cause) => self.facts.faults.insert(fault, cause),
@@ -213,6 +226,7 @@ impl State {
         match event {
             Event::Lost => {
                 self.server.ports.keepers_lost += 1;
+                self.parts.flows.keeper_restarts.inc();
                 self.serve_again();
             }
             Event::Restarted(failure) => {
@@ -220,7 +234,11 @@ impl State {
                 let _ = self.parts.setup.try_send(());
             }
             Event::Heard(events) => {
-                for event @ (KeeperEvent::Relayed(slot) | KeeperEvent::ShortConnections(slot)) in events {
+                for event in events {
+                    let (KeeperEvent::Relayed(slot) | KeeperEvent::ShortConnections(slot)) = event else {
+                        self.parts.flows.reset(Reset::UNACCEPTED, 1);
+                        continue;
+                    };
                     let Some(port) = self.server.ports.at(slot) else { continue };
                     if let KeeperEvent::ShortConnections(_) = event {
                         port.cooldown_until = self.facts.now + COOLDOWN;

@@ -17,8 +17,8 @@ use crate::snapshot::{Snapshot, Snapshots};
 use crate::tasks::Tasks;
 
 const INTERVAL: Duration = Duration::from_secs(5);
-const ADVICE: &str = "The pod has lost its network interface, as pods do when hostlane is uninstalled: \
-    delete the pod, so that it is created again";
+const ADVICE: &str = "The pod has lost its network, as pods do when hostlane is uninstalled or their node gets \
+    another podCIDR: delete the pod, so that it is created again";
 
 /// Pods without a network, by name, or by their link if nothing says whose that is.
 type Lost = BTreeMap<String, Option<PodRef>>;
@@ -87,7 +87,9 @@ fn lost(snapshot: &Snapshot, paths: &Paths) -> Lost {
         links.iter().map(|link| link.name().to_string_lossy().into_owned()).collect();
     let mut lost = Lost::new();
     for (id, sandbox) in snapshot.sandboxes.iter() {
-        if !links.remove(&id.link()) {
+        let node = snapshot.own_node().filter(|node| !node.pod_cidrs.is_empty());
+        let is_unrouted = node.is_some_and(|node| !sandbox.addresses.iter().all(|own| node.owns(own.0)));
+        if !links.remove(&id.link()) || is_unrouted {
             lost.extend(sandbox.pod.clone().map(|pod| (pod.to_string(), Some(pod))));
         }
     }

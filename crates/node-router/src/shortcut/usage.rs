@@ -7,7 +7,7 @@ use std::time::Duration;
 use hostlane_ebpf::guard::now;
 use hostlane_ebpf::shortcut::{Entry, Tuple};
 use hostlane_model::policy::Protocol;
-use hostlane_model::report::ShortcutUsage;
+use hostlane_model::report::PacketBytes;
 use hostlane_model::sandbox::SandboxId;
 
 use super::Shortcut;
@@ -26,17 +26,17 @@ pub struct Flow {
 
 impl Shortcut {
     /// Since this router started.
-    pub fn usages(&self) -> BTreeMap<SandboxId, ShortcutUsage> {
+    pub fn usages(&self) -> BTreeMap<SandboxId, PacketBytes> {
         let of = |(link, id): (&u32, &SandboxId)| {
             let usage = self.0.programs.get()?.usages.get(link)?;
-            Some((*id, ShortcutUsage { bytes_sent: usage.sent, bytes_received: usage.received }))
+            Some((*id, PacketBytes { bytes_sent: usage.sent, bytes_received: usage.received }))
         };
         self.0.pods.lock().iter().filter_map(of).collect()
     }
 
     /// Blocks while it reads the whole cache.
-    pub fn flows(&self) -> BTreeMap<Flow, ShortcutUsage> {
-        let (pods, mut flows) = (self.0.pods.lock().clone(), BTreeMap::<_, ShortcutUsage>::new());
+    pub fn flows(&self) -> BTreeMap<Flow, PacketBytes> {
+        let (pods, mut flows) = (self.0.pods.lock().clone(), BTreeMap::<_, PacketBytes>::new());
         let entries = self.0.programs.get().into_iter().flat_map(|programs| programs.cache.entries());
         let is_live =
             |it: &Entry| it.bytes > 0 && it.is_closed == 0 && now() < Duration::from_nanos(it.began) + RECENT;

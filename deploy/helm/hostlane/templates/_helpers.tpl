@@ -63,8 +63,25 @@ tolerations:
 {{- end }}
 {{- end }}
 
+{{/* The metadata of a component's pods. Takes (list $ COMPONENT). */}}
+{{- define "hostlane.podMetadata" -}}
+{{- $values := index (index . 0).Values (index . 1) -}}
+labels:
+  {{- merge (include "hostlane.labels" . | fromYaml) ($values.podLabels | default dict) | toYaml | nindent 2 }}
+{{- with $values.podAnnotations }}
+annotations:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
 {{- define "hostlane.image" -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- $parts := splitList "@" .Values.image.repository }}
+{{- $tag := splitList "@" (.Values.image.tag | default .Chart.AppVersion) }}
+{{- $digests := concat (rest $parts) (rest $tag) (list .Values.image.digest) | compact | uniq }}
+{{- if gt (len $digests) 1 }}
+{{- fail "image.repository, image.tag and image.digest name different digests" }}
+{{- end }}
+{{- first $parts }}{{ with first $tag }}:{{ . }}{{ end }}{{ range $digests }}@{{ . }}{{ end }}
 {{- end }}
 
 {{/* What all containers share. It ends in `env`, which the caller may extend. */}}

@@ -17,6 +17,10 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch]
+  # To keep the scheduler from a node whose router has gone.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
   # To learn which node a router speaks for.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
@@ -47,6 +51,17 @@ rules:
     resources: [secrets]
     resourceNames: [hostlane-ca]
     verbs: [delete]
+  {{- with (.Values.authority).secret }}
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [{{ quote . }}]
+    verbs: [get]
+  {{- end }}
+  # To tell an uninstall from a fault.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [hostlane-router]
+    verbs: [get]
   # The account owns both, so that they go when it does.
   - apiGroups: [""]
     resources: [serviceaccounts]

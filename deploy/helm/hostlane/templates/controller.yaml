@@ -15,6 +15,7 @@ metadata:
   {{- include "hostlane.metadata" (list . "controller") | nindent 2 }}
 spec:
   replicas: {{ .Values.controller.replicas }}
+  minReadySeconds: {{ int .Values.controller.minReadySeconds }}
   selector:
     matchLabels:
       {{- include "hostlane.selector" "controller" | nindent 6 }}
@@ -23,24 +24,17 @@ spec:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   template:
     metadata:
-      labels:
-        {{- include "hostlane.labels" (list . "controller") | nindent 8 }}
-      {{- with .Values.controller.podAnnotations }}
-      annotations:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
+      {{- include "hostlane.podMetadata" (list . "controller") | nindent 6 }}
     spec:
       {{- include "hostlane.pod" (list . "controller" .Values.controller) | nindent 6 }}
       # The pod network needs the controller first.
       hostNetwork: true
       terminationGracePeriodSeconds: 10
       affinity:
-        podAntiAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            - topologyKey: kubernetes.io/hostname
-              labelSelector:
-                matchLabels:
-                  {{- include "hostlane.selector" "controller" | nindent 18 }}
+        {{- $affinity := .Values.controller.affinity | default dict | deepCopy }}
+        {{- $apart := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" (include "hostlane.selector" "controller" | fromYaml)) }}
+        {{- $terms := dig "podAntiAffinity" "requiredDuringSchedulingIgnoredDuringExecution" list $affinity }}
+        {{- mergeOverwrite $affinity (dict "podAntiAffinity" (dict "requiredDuringSchedulingIgnoredDuringExecution" (append $terms $apart))) | toYaml | nindent 8 }}
       containers:
         - name: controller
           command: [hostlane-controller]
@@ -51,6 +45,13 @@ spec:
             - --default-mode={{ .Values.defaultMode }}
             - --router-service-account=hostlane-router
             - --native-runtime-classes={{ join "," .Values.lane.runtimeClasses }}
+            {{- range $key, $value := .Values.lane.nodeSelector }}
+            - {{ printf "--lane-node-label=%s=%s" $key $value | quote }}
+            {{- end }}
+            {{- with (.Values.authority).secret }}
+            - --authority-secret={{ . }}
+            {{- end }}
+            - --authority-step-seconds={{ int ((.Values.authority).stepSeconds | default 300) }}
             {{- with .Values.priorityNamespaces }}
             - --priority-namespaces={{ join "," . }}
             {{- end }}

@@ -14,19 +14,20 @@ spec:
   selector:
     matchLabels:
       {{- include "hostlane.selector" "router" | nindent 6 }}
+  minReadySeconds: {{ int .Values.router.minReadySeconds }}
   updateStrategy:
+    type: {{ .Values.router.updateStrategy | default "RollingUpdate" }}
     rollingUpdate:
       maxUnavailable: {{ .Values.router.maxUnavailable }}
   template:
     metadata:
-      labels:
-        {{- include "hostlane.labels" (list . "router") | nindent 8 }}
-      {{- with .Values.router.podAnnotations }}
-      annotations:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
+      {{- include "hostlane.podMetadata" (list . "router") | nindent 6 }}
     spec:
       {{- include "hostlane.pod" (list . "router" .Values.router) | nindent 6 }}
+      {{- with .Values.router.affinity }}
+      affinity:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
       hostNetwork: true
       hostPID: true
       automountServiceAccountToken: false
@@ -54,12 +55,16 @@ spec:
             - --max-pod-sockets={{ int .Values.lane.maxPodSockets }}
             - --max-pod-buffer-mib={{ int (.Values.lane.maxPodBufferMiB | default 256) }}
             - --keepalive-seconds={{ int (.Values.lane.keepaliveSeconds | default 120) }}
+            - --halt-on-loss={{ dig "haltOnLoss" true .Values.router }}
             - --deny-action={{ .Values.policy.denyAction }}
             - {{ printf "--nri-socket=/host/nri/%s" (base .Values.paths.nriSocket) | quote }}
           {{- include "hostlane.container" . | nindent 10 }}
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            - name: REVISION
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['controller-revision-hash']"}
           ports:
             - {name: peer, containerPort: {{ .Values.router.port }}}
             - {name: http, containerPort: {{ .Values.router.httpPort }}}

@@ -34,6 +34,10 @@ spec:
         {{- include "hostlane.labels" (list . "cleaner") | nindent 8 }}
     spec:
       {{- include "hostlane.pod" (list . "" .Values.router) | nindent 6 }}
+      {{- with .Values.router.affinity }}
+      affinity:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
       hostNetwork: true
       hostPID: true
       automountServiceAccountToken: false

@@ -13,7 +13,7 @@ fn assert_same_on_both_paths(suite: &str, at_least: usize) {
     let test = Test::start();
     let spec = |name, path| pod(name).path(path).container(json!({"image": IMAGE}));
     let pods = test.pods([spec("overlay", Path::Overlay), spec("lane", Path::Lane)]);
-    assert!(pods[1].read("/proc/self/maps").contains("libhostlane.so"));
+    assert!(pods[1].read("/proc/self/maps").contains("hostlane.so"));
     let run = |name: &str| -> Vec<Outcomes> {
         in_parallel(&pods, |pod| {
             pod.write("/tmp/cpython.py", include_str!("cpython.py"));

@@ -2,6 +2,7 @@
 
 mod cpython;
 mod databases;
+mod failover;
 mod go;
 #[path = "../load.rs"]
 mod load;

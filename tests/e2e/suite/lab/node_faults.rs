@@ -35,13 +35,20 @@ fn revokes_and_recovers<'a>(scene: &'a Scene, fault: impl FnOnce() -> Undo<'a>) 
 #[test]
 fn a_router_whose_port_is_taken_still_revokes_and_starts_its_lane_when_the_port_is_free() {
     let scene = Scene::set();
+    let mut newcomer = None;
     revokes_and_recovers(&scene, || {
         let squat = "until socat TCP4-LISTEN:9641,reuseaddr,fork /dev/null; do :; done";
         let squatter = scene.shells[1].start(&["sh", "-c", squat]);
         replace(Component::Router);
         assert!(scene.test.await_check(1, "guard", "fail").contains("in use"));
+        newcomer = scene.test.many_pods([pod("newcomer").on(1).serving(80)]).pop();
         Undo::by(move || drop(squatter.finish(std::time::Duration::ZERO)))
     });
+    // It started while its node had no lane.
+    let newcomer = newcomer.unwrap();
+    newcomer.await_path(scene.server.at(80), Path::Lane);
+    scene.client.await_path(newcomer.at(80), Path::Lane);
+    assert_eq!(scene.test.ask("pods --needs-restart")["items"], json!([]));
 }
 
 #[test]

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use hostlane_model::paths::Paths;
+use hostlane_model::reason::Reason;
 use hostlane_model::sandbox::Sandbox;
 use hostlane_model::view::LocalPod;
 use prost::Message;
@@ -51,7 +52,7 @@ pub struct Injection {
 }
 
 struct LaneInjector {
-    lane: Running,
+    lane: Option<Running>,
     snapshots: Snapshots,
 }
 
@@ -60,10 +61,13 @@ impl Injector for LaneInjector {
         let snapshot = self.snapshots.borrow().clone();
         let sandbox = sandbox_of(&snapshot, sandbox_container_id)?;
         let pod = snapshot.pod_of(sandbox);
-        if pod.is_some_and(|pod| pod.ineligible.is_some()) {
+        // A drained pod is to come back.
+        if pod.and_then(|pod| pod.ineligible).is_some_and(|reason| reason != Reason::Drained) {
             return None;
         }
-        let others_have_it = block_in_place(|| Handle::current().block_on(self.lane.prepare(sandbox.id())));
+        let prepare =
+            |lane: &Running| block_in_place(|| Handle::current().block_on(lane.prepare(sandbox.id())));
+        let others_have_it = self.lane.as_ref().is_some_and(prepare);
         let (directory, launcher) =
             (Paths::default().staged(sandbox.id()), pod.is_some_and(|pod| pod.seccomp));
         // Until the controller is heard from, a restarted container gets what the others have.
@@ -71,8 +75,10 @@ impl Injector for LaneInjector {
     }
 
     fn observed(&self, sandbox_container_id: &str, container_name: &str, injected: bool) {
-        if let Some(sandbox) = sandbox_of(&self.snapshots.borrow(), sandbox_container_id) {
-            self.lane.note_container(sandbox.id(), container_name.into(), injected);
+        if let Some((sandbox, lane)) =
+            sandbox_of(&self.snapshots.borrow(), sandbox_container_id).zip(self.lane.as_ref())
+        {
+            lane.note_container(sandbox.id(), container_name.into(), injected);
         }
     }
 }
@@ -89,11 +95,16 @@ pub fn awaited_pod(snapshot: &Snapshot) -> Option<String> {
 }
 
 /// Serves the runtime at `socket`, reconnecting for ever. `connected` says whether it offers new containers.
-pub async fn run(socket: &Path, lane: Running, mut snapshots: Snapshots, connected: watch::Sender<bool>) {
+pub async fn run(
+    socket: PathBuf,
+    lane: Option<Running>,
+    mut snapshots: Snapshots,
+    connected: watch::Sender<bool>,
+) {
     let (injector, mut last_error) = (LaneInjector { lane, snapshots: snapshots.clone() }, String::new());
     let _ = timeout(VIEW_TIMEOUT, snapshots.wait_for(|snapshot| snapshot.generation.is_some())).await;
     while snapshots.wait_for(|snapshot| awaited_pod(snapshot).is_none()).await.is_ok() {
-        let Err(error) = serve(socket, &injector, &connected).await;
+        let Err(error) = serve(&socket, &injector, &connected).await;
         let error = format!("{error:#}");
         if connected.send_replace(false) || error != last_error {
             tracing::warn!(error, "no NRI connection: new containers will use the overlay");

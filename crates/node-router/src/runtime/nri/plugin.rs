@@ -4,7 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use hostlane_model::paths::{LAUNCHER_FILE, SHIM_FILE};
-use hostlane_wire::POD_DIR;
+use hostlane_wire::{POD_DIR, SHIM_PATH};
 use prost::Message;
 
 use super::api::{
@@ -55,7 +55,7 @@ fn try_answer(injector: &dyn Injector, method: &str, payload: &[u8]) -> Result<A
 fn report_existing(injector: &dyn Injector, container: &Container) {
     if container.state() != ContainerState::Stopped {
         let injected = container.mounts.iter().any(|mount| mount.destination == POD_DIR.as_bytes())
-            && preloads_shim(container);
+            && preloaded(container).any(|library| library.starts_with(POD_DIR.as_bytes()));
         injector.observed(&container.sandbox_id, &container.name, injected);
     }
 }
@@ -77,22 +77,23 @@ fn inject(container: &Container, directory: &Path) -> Option<Adjustment> {
     if container.mounts.iter().any(collides) || !directory.join(SHIM_FILE).is_file() {
         return None;
     }
-    let mount = Mount {
-        destination: POD_DIR.into(),
+    let mount = |(source, destination): (&Path, &str)| Mount {
+        destination: destination.into(),
         r#type: "bind".into(),
-        source: directory.as_os_str().as_bytes().into(),
+        source: source.as_os_str().as_bytes().into(),
         options: ["bind", "ro", "nosuid", "nodev", "rprivate"].map(Vec::from).into(),
     };
+    let mounts = [(directory, POD_DIR), (&directory.join(SHIM_FILE), SHIM_PATH)].map(mount).into();
     // The shim goes last: sanitizers insist on being first, and a library that redirects a connect
     // should do so before the shim sees it.
     let value = match preload(container) {
-        existing if preloads_shim(container) => existing.into(),
-        [] => shim_path().into_bytes(),
-        existing => [existing, b":", shim_path().as_bytes()].concat(),
+        existing if preloaded(container).any(|library| library == SHIM_PATH.as_bytes()) => existing.into(),
+        [] => SHIM_PATH.into(),
+        existing => [existing, b":", SHIM_PATH.as_bytes()].concat(),
     };
     let withdrawal = Variable { name: format!("-{PRELOAD}"), value: Vec::new() };
     let env = vec![withdrawal, Variable { name: PRELOAD.into(), value }];
-    Some(Adjustment { mounts: vec![mount], env, args: Vec::new() })
+    Some(Adjustment { mounts, env, args: Vec::new() })
 }
 
 /// The container's command behind the launcher, or nothing to leave it alone.
@@ -103,18 +104,14 @@ fn launch(container: &Container, directory: &Path) -> Vec<Vec<u8>> {
     [&[Vec::new(), format!("{POD_DIR}/{LAUNCHER_FILE}").into()], &container.args[..]].concat()
 }
 
-fn shim_path() -> String {
-    format!("{POD_DIR}/{SHIM_FILE}")
-}
-
 fn preload(container: &Container) -> &[u8] {
     let mut values =
         container.env.iter().filter_map(|entry| entry.strip_prefix(PRELOAD.as_bytes())?.strip_prefix(b"="));
     values.next_back().unwrap_or_default()
 }
 
-fn preloads_shim(container: &Container) -> bool {
-    preload(container).split(|byte| b": ".contains(byte)).any(|library| library == shim_path().as_bytes())
+fn preloaded(container: &Container) -> impl Iterator<Item = &[u8]> {
+    preload(container).split(|byte| b": ".contains(byte))
 }
 
 #[cfg(test)]
@@ -136,7 +133,7 @@ mod tests {
 
     #[test]
     fn the_shim_follows_what_the_container_already_preloads() {
-        let shim = shim_path();
+        let shim = SHIM_PATH;
         assert_eq!(preload_after_injection(&["LD_PRELOAD_X=a.so", "LD_PRELOAD="]), shim);
         assert_eq!(preload_after_injection(&["LD_PRELOAD=a.so b.so"]), format!("a.so b.so:{shim}"));
         assert_eq!(preload_after_injection(&[&format!("LD_PRELOAD={shim} a.so")]), format!("{shim} a.so"));

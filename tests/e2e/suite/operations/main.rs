@@ -1,0 +1,6 @@
+//! Being on call: faults under a real Prometheus, their remedies, rollouts and the authority. It needs the lab.
+
+mod authority;
+mod faults;
+mod prometheus;
+mod rollouts;

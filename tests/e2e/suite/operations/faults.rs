@@ -48,11 +48,13 @@ fn a_firewall_between_the_nodes() {
     drop(blocked);
     prometheus.await_calm(&test);
 
-    let _narrow = shell.firewall("input", "udp dport 4789 meta length > 1400 drop");
+    let narrow = shell.firewall("input", "udp dport 4789 meta length > 1400 drop");
     prometheus.await_alert("HostlaneTunnelDropsLargePackets", 1);
     assert_check_fails(&test, 1, "tunnel", "overlay.mtu");
     let _lowered = Release::change("overlay.mtu=1350");
     prometheus.await_calm(&test);
+    // Or the rollout back to the full MTU would halt.
+    drop(narrow);
 }
 
 #[test]
@@ -152,8 +154,8 @@ fn a_router_that_cannot_start() {
     prometheus.await_calm(&test);
     test.pods([scheduled("back").spec(json!({"nodeSelector": {"kubernetes.io/hostname": node}}))]);
 
-    let elsewhere =
-        Release::change(&format!(r"router.nodeSelector.kubernetes\.io/hostname={}", nodes()[0].name));
+    let only_first = format!(r"router.nodeSelector.kubernetes\.io/hostname={}", nodes()[0].name);
+    let elsewhere = Release::change(&format!("{only_first},router.haltOnLoss=false"));
     let output = test.hostlane("check");
     assert!(
         output.status == 1 && output.stderr.contains(&format!("node {node}: it has no router")),

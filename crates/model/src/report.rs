@@ -233,7 +233,7 @@ pub struct Explanation {
     /// One for each backend of a Service, or else one.
     pub routes: Vec<Route>,
     /// What else stands in the client's way, or slows it.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
 }
 
@@ -249,7 +249,7 @@ pub struct Route {
     pub path: Path,
     pub reason: Option<Reason>,
     /// What else stands in the way at the server.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
 }
 
@@ -272,7 +272,7 @@ pub struct ServerSide {
     pub pod: Option<String>,
     pub ingress: Verdict,
     pub reason: Option<Reason>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
 }
 

@@ -178,7 +178,6 @@ spec:
       app.kubernetes.io/component: router
   minReadySeconds: 0
   updateStrategy:
-    type: RollingUpdate
     rollingUpdate:
       maxUnavailable: 10%
   template:

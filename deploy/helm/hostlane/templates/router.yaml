@@ -16,7 +16,10 @@ spec:
       {{- include "hostlane.selector" "router" | nindent 6 }}
   minReadySeconds: {{ int .Values.router.minReadySeconds }}
   updateStrategy:
-    type: {{ .Values.router.updateStrategy | default "RollingUpdate" }}
+    {{- /* The default is left out, or it would conflict with a type that was set by hand. */}}
+    {{- if eq (.Values.router.updateStrategy | default "") "OnDelete" }}
+    type: OnDelete
+    {{- end }}
     rollingUpdate:
       maxUnavailable: {{ .Values.router.maxUnavailable }}
   template:

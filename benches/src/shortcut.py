@@ -21,7 +21,9 @@ def tc(commands: list[str]) -> None:
 
 
 def find() -> None:
-    subprocess.run(f"mkdir -p {PINS}; mount -t bpf bpf {PINS}", shell=True, check=True)
+    os.mkdir(PINS)
+    # The image has no `mount`.
+    assert ctypes.CDLL(None).mount(b"bpf", PINS.encode(), b"bpf", ctypes.c_ulong(0), None) == 0
     for link in os.listdir("/sys/class/net"):
         for hook in f"dev {link} ingress", f"dev {link} egress":
             listing = subprocess.check_output(f"tc -j filter show {hook} pref 65520".split())

@@ -277,14 +277,36 @@ fn an_established_udp_flow_stops_in_both_directions() {
         exchange(1);
         isolate(&cluster, &a, Direction::Egress, Vec::new());
         send(0, 2);
-        // Once the flow is forgotten, the other end's packets are ingress, which the node is always allowed.
-        if address == b.address(Family::V4) {
-            isolate(&cluster, &a, Direction::Ingress, Vec::new());
-            send(1, 2);
-        }
+        send(1, 2);
+        std::thread::sleep(LAPSE);
         cluster.change(|state| state.view.pods.values_mut().for_each(|pod| pod.policies.clear()));
         exchange(3);
     }
+}
+
+#[test]
+fn a_servers_late_answer_does_not_reopen_a_forbidden_udp_flow_and_a_peer_can_still_begin_its_own() {
+    let cluster = Cluster::new(2);
+    let [a, b] = two_pods(&cluster);
+    let flow = |ports: [u16; 2]| {
+        let ends = [0, 1].map(|end| {
+            let pod = [&a, &b][end];
+            pod.host.enter(|| UdpSocket::bind((pod.address(Family::V4), ports[end])).unwrap())
+        });
+        for from in [0, 1] {
+            ends[from].connect(ends[1 - from].local_addr().unwrap()).unwrap();
+            ends[from].set_read_timeout(Some(LAPSE)).unwrap();
+        }
+        ends
+    };
+    let passes = |ends: &[UdpSocket; 2], from: usize| {
+        ends[from].send(b"!").and_then(|_| ends[1 - from].recv(&mut [0])).is_ok()
+    };
+    let (query, gossip) = (flow([0, 53]), flow([7946, 7946]));
+    [&query, &gossip].iter().for_each(|ends| eventually("both ways", || passes(ends, 0) && passes(ends, 1)));
+    isolate(&cluster, &b, Direction::Ingress, Vec::new());
+    eventually("the peer's own flow passes", || passes(&gossip, 1));
+    assert!(!passes(&query, 1) && !passes(&query, 0));
 }
 
 #[test]

@@ -1,8 +1,9 @@
 //! Ends the overlay's connections that policy now forbids.
 //!
 //! The firewall has already stopped their packets. Destroying the pod's socket tells a blocked reader
-//! so at once, and the reset that it sends tells the other end. A UDP flow is forgotten, or what is allowed
-//! the other way between the same ports would be dropped as its replies.
+//! so at once, and the reset that it sends tells the other end. A UDP flow between two pods' fixed ports is
+//! forgotten, or what is allowed the other way would be dropped as its replies. Any other must be remembered: its
+//! server's next datagram would begin a flow of its own, and the client's would pass as the replies.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
@@ -31,6 +32,8 @@ use crate::snapshot::{Snapshot, Snapshots};
 
 /// conntrack's TCP states from SYN_RECV to CLOSE_WAIT, and CLOSE: the firewall may have reset one end already.
 const LIVE: [u8; 5] = [2, 3, 4, 5, 8];
+/// Linux's default.
+const FIRST_EPHEMERAL_PORT: u16 = 32_768;
 
 /// The source and destination of one direction's packets.
 #[derive(Clone, Copy)]
@@ -105,7 +108,7 @@ fn sweep(snapshots: &Snapshots, log: &Flows) -> io::Result<()> {
     outcome
 }
 
-/// The TCP sockets of each pod, and the UDP flows.
+/// The TCP sockets of each pod, and the UDP flows to forget.
 fn forbidden<'a>(
     snapshot: &Snapshot,
     flows: &'a [Flow],
@@ -139,7 +142,10 @@ fn forbidden<'a>(
                     let none = || Forbidden { sandbox: sandbox.clone(), sockets: Vec::new() };
                     forbidden.entry(sandbox.id()).or_insert_with(none).sockets.push((own, attempt));
                 }
-                (false, _) => datagrams.push(flow),
+                (false, _) => {
+                    let is_pod = snapshot.locate(from).is_some();
+                    datagrams.extend((is_pod && client.local.port() < FIRST_EPHEMERAL_PORT).then_some(flow));
+                }
             }
         }
     }

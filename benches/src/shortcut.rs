@@ -54,6 +54,7 @@ pub fn against_none(time: Duration) -> Vec<Figure> {
     let rows = [
         ("dns", Network::Overlay, Placement::Across),
         ("dns", Network::Overlay, Placement::Local),
+        ("dns-other-port", Network::Overlay, Placement::Across),
         ("connect-serial", Network::Overlay, Placement::Across),
         ("connect-serial", Network::Overlay, Placement::Local),
         ("connect-serial", Network::Lane, Placement::Across),

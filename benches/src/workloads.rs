@@ -56,7 +56,7 @@ const UDP: Server = (15004, |address| format!("exec {LOAD} load serve {address} 
 const BLOCKING: Server = (15001, |address| format!("exec {LOAD} load serve {address} --blocking"));
 const GO: Server = (15002, |address| format!("exec {} echo {address}", launched_go()));
 const PLAIN_GO: Server = (15008, |address| format!("exec {GO_LOAD} echo {address}"));
-const DNS: Server = (15053, |address| {
+const DNS: Server = (53, |address| {
     let options = "--no-daemon --no-resolv --no-hosts --bind-interfaces --address /bench.test/192.0.2.1";
     format!("exec dnsmasq {options} --listen-address {} --port {}", address.ip(), address.port())
 });
@@ -227,6 +227,16 @@ pub const ALL: &[Workload] = &[
         unit: "queries/s",
         image: APPS,
         server: DNS,
+        turn: |turn| turn.load("udp", "300 query"),
+        ..REQUESTS
+    },
+    // The shortcut knows DNS by its port.
+    Workload {
+        name: "dns-other-port",
+        title: "DNS on another port than 53",
+        unit: "queries/s",
+        image: APPS,
+        server: (15053, DNS.1),
         turn: |turn| turn.load("udp", "300 query"),
         ..REQUESTS
     },

@@ -14,6 +14,7 @@
 // In milliseconds, as for a reset that conntrack believes.
 #define TIMEOUT_AFTER_RESET 10000
 #define LONGEST_PACKET 65400
+#define DNS_PORT bpf_htons(53)
 #define SLOW_PATH TC_ACT_UNSPEC
 
 // By a pod's link. src/shortcut.rs mirrors it.
@@ -48,6 +49,9 @@ static __always_inline int enter(struct __sk_buff *skb, struct packet *packet, s
 				 struct settings *settings)
 {
 	struct tuple *tuple = &packet->tuple;
+	// Resolvers take a new port for each query, which would pay for an entry and never use it.
+	if (tuple->protocol == IPPROTO_UDP && (tuple->ports[0] == DNS_PORT || tuple->ports[1] == DNS_PORT))
+		return SLOW_PATH;
 	__u64 now = bpf_ktime_get_coarse_ns(), generation = settings->generation;
 	struct entry *entry = entry_of(tuple, settings, now);
 	if (!entry)

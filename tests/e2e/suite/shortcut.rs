@@ -7,12 +7,12 @@ use hostlane_e2e::*;
 #[test]
 fn a_flow_through_a_service_is_shown_and_counted_and_leaves_a_backend_that_is_removed() {
     let test = Test::start();
-    let ports = json!([{"port": 53, "targetPort": 80, "protocol": "UDP"}]);
-    let service = test.service("names", json!({"selector": {"role": "server"}, "ports": ports}));
+    let ports = json!([{"port": 8125, "targetPort": 80, "protocol": "UDP"}]);
+    let service = test.service("statistics", json!({"selector": {"role": "server"}, "ports": ports}));
     let [client, server, shells @ ..] =
         test.pods([pod("client"), pod("server").on(1).label("role", "server"), node_shell(0), node_shell(1)]);
     server.serve(80);
-    let address = SocketAddr::new(service[0], 53);
+    let address = SocketAddr::new(service[0], 8125);
     let flow = Chatter::udp(&client, address);
     in_parallel(&shells, |shell| flow.await_shortcut(shell));
 

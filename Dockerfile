@@ -1,7 +1,16 @@
-FROM docker.io/library/rust:1.95-bookworm AS build
+ARG GO_IMAGE=docker.io/library/golang:1.25-bookworm
+ARG RUST_IMAGE=docker.io/library/rust:1.95-bookworm
+
+# The CNI project's loopback and portmap, for nodes that lack them.
+FROM $GO_IMAGE AS plugins
+COPY scripts scripts
+RUN HOSTLANE_CACHE=/tools scripts/setup plugins
+
+FROM $RUST_IMAGE AS build
 WORKDIR /src
 COPY scripts scripts
 RUN scripts/setup build
+COPY --from=plugins /tools/bin /usr/local/bin
 COPY . .
 RUN make build && deploy/image/layout /image
 

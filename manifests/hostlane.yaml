@@ -259,7 +259,6 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /var/lib/hostlane}
             - {name: run, mountPath: /run/hostlane}
-            - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
             - {name: cni-bin, mountPath: /host/cni/bin}
             - {name: cni-conf, mountPath: /host/cni/net.d}
             - {name: nri, mountPath: /host/nri}
@@ -270,8 +269,6 @@ spec:
           hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}
         - name: cni-conf
           hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}
-        - name: netns
-          hostPath: {path: "/run/netns", type: DirectoryOrCreate}
         - name: nri
           hostPath: {path: "/var/run/nri", type: DirectoryOrCreate}
         - name: run

@@ -64,10 +64,14 @@ pub enum Verb {
         #[arg(long, value_enum, ignore_case = true, default_value_t = Transport::Tcp)]
         protocol: Transport,
     },
-    /// Check that traffic flows on every node, and that each can run the lane.
+    /// Check that traffic flows on every node, and that each can run the lane. Before an install, check what it would meet.
     Check {
         /// Only this node.
         node: Option<String>,
+
+        /// hostlane's image, to look into each node with a privileged pod, as before an install.
+        #[arg(long)]
+        image: Option<String>,
     },
     /// Keep new connections off the lane, and close the open ones little by little.
     Drain {

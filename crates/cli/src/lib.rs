@@ -6,6 +6,7 @@ mod cluster;
 mod drain;
 mod explain;
 mod names;
+mod preflight;
 mod routers;
 mod table;
 
@@ -50,8 +51,13 @@ pub async fn main() -> ExitCode {
 async fn run(Arguments { verb, cluster, output }: Arguments) -> anyhow::Result<bool> {
     // Made once, since that may run a credential plugin.
     let client = tokio::sync::OnceCell::new();
-    let find =
-        async || Routers::find(client.get_or_try_init(|| cluster.connect()).await?.clone(), &cluster).await;
+    let list =
+        async || Routers::list(client.get_or_try_init(|| cluster.connect()).await?.clone(), &cluster).await;
+    let absent = format!(
+        "no router runs in namespace {}; if hostlane is elsewhere, pass --hostlane-namespace",
+        cluster.hostlane_namespace
+    );
+    let find = async || Some(list().await?).filter(|it| !it.by_node.is_empty()).context(absent.clone());
     match verb {
         Verb::Status { node } => {
             let routers = find().await?;
@@ -59,9 +65,15 @@ async fn run(Arguments { verb, cluster, output }: Arguments) -> anyhow::Result<b
                 routers.ask_each::<NodeStatus>(node.map(|node| [node].into()), &Question::Status).await;
             show(&listing, output, "nodes")
         }
-        Verb::Check { node } => {
-            let routers = find().await?;
-            let listing = routers.ask_each::<Check>(routers.machines(node).await, &Question::Check).await;
+        Verb::Check { node, image } => {
+            let routers = list().await?;
+            let listing = if routers.by_node.is_empty() || image.is_some() {
+                routers.by_node.is_empty().then(|| eprintln!("warning: {absent}"));
+                eprintln!("This is what an install would meet.");
+                preflight::run(&routers, node, image.as_deref()).await?
+            } else {
+                routers.ask_each::<Check>(routers.machines(node).await, &Question::Check).await
+            };
             let passed = listing.items.iter().all(|check| check.outcome != Outcome::Fail);
             Ok(show(&listing, output, "nodes")? && passed)
         }

@@ -18,7 +18,7 @@ use crate::cluster::Cluster;
 
 const ROUTER_LABELS: &str = "app.kubernetes.io/name=hostlane,app.kubernetes.io/component=router";
 /// The nodes that a router belongs on.
-const MACHINE_LABELS: &str = "kubernetes.io/os=linux,type!=virtual-kubelet";
+pub const MACHINE_LABELS: &str = "kubernetes.io/os=linux,type!=virtual-kubelet";
 pub const CONCURRENT_QUESTIONS: usize = 16;
 
 pub struct Routers {
@@ -42,7 +42,7 @@ pub struct Listing<T> {
 pub type Nodes = Option<BTreeSet<String>>;
 
 impl Routers {
-    pub async fn find(client: Client, cluster: &Cluster) -> anyhow::Result<Self> {
+    pub async fn list(client: Client, cluster: &Cluster) -> anyhow::Result<Self> {
         let (namespace, timeout) = (client.default_namespace().to_owned(), cluster.request_timeout);
         let home = &cluster.hostlane_namespace;
         let system = Api::<Pod>::namespaced(client.clone(), checked(home)?);
@@ -53,10 +53,6 @@ impl Routers {
             .map_err(plainly)
             .context("listing the routers")?
             .items;
-        ensure!(
-            !pods.is_empty(),
-            "no router runs in namespace {home}; if hostlane is elsewhere, pass --hostlane-namespace"
-        );
         // Of a node's old and new router, the later in the list is kept.
         pods.sort_by_key(|pod| pod.metadata.deletion_timestamp.is_none());
         let by_node = pods.into_iter().filter_map(|pod| Some((node_of(&pod)?, pod))).collect();

@@ -227,13 +227,15 @@ impl Environment<'_> {
                 .map(|(_, value)| (*value).to_owned())
         };
         match ["K8S_POD_NAMESPACE", "K8S_POD_NAME", "K8S_POD_UID"].map(value) {
-            [Some(namespace), Some(name), Some(uid)] => Ok(Some(PodRef { namespace, name, uid })),
+            [Some(namespace), Some(name), uid] => {
+                Ok(Some(PodRef { namespace, name, uid: uid.unwrap_or_default() }))
+            }
             [None, None, None] => Ok(None),
             // Taken for no pod at all, it would escape its policies.
             _ => Err(invalid(
                 "CNI_ARGS",
                 &arguments,
-                "all or none of K8S_POD_NAMESPACE, K8S_POD_NAME and K8S_POD_UID",
+                "both K8S_POD_NAMESPACE and K8S_POD_NAME, or nothing of a pod",
             )),
         }
     }

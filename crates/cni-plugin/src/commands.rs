@@ -62,17 +62,14 @@ async fn delete(paths: &Paths, node: &Node, id: SandboxId) -> Result<()> {
     Ok(())
 }
 
+/// CRI-O forgets the address of a pod that fails. So neither routes, which a pod may change, nor the router count.
 async fn check(paths: &Paths, request: &Request) -> Result<()> {
     let sandbox = Records(paths).read(request.id())?;
     let listed = |address| request.previous.as_ref().is_some_and(|previous| result::lists(previous, address));
     if let Some(address) = sandbox.addresses.iter().find(|address| !listed(**address)) {
         return Err(Code::Drifted.because(format!("prevResult lacks the container's address, {address}")));
     }
-    Node::open()?.check(&Pod::open(&request.netns)?, &sandbox).await?;
-    if !paths.staged(sandbox.id()).is_dir() {
-        return Err(Code::Drifted.because(format!("{} is gone", paths.staged(sandbox.id()).display())));
-    }
-    Router(paths).check(sandbox.id()).await
+    Node::open()?.check(&Pod::open(&request.netns)?, &sandbox).await
 }
 
 /// Removes all that it can, and reports the first failure.

@@ -18,8 +18,7 @@ use nix::sched::{CloneFlags, setns};
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::address::AddressHeaderFlags;
 use rtnetlink::packet_route::link::{InfoData, InfoVeth, LinkAttribute, LinkFlags, LinkMessage};
-use rtnetlink::packet_route::neighbour::{NeighbourAttribute, NeighbourMessage};
-use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage, RouteScope, RouteType};
+use rtnetlink::packet_route::route::{RouteAttribute, RouteScope, RouteType};
 use rtnetlink::packet_route::rule::RuleAction;
 use rtnetlink::{Handle, LinkUnspec, LinkVeth, RouteMessageBuilder};
 
@@ -127,24 +126,6 @@ impl Node {
                 pod.netlink.address().get().set_link_index_filter(index).set_address_filter(address.0);
             let assigned = listed(assigned.execute()).await?;
             expect(!assigned.is_empty(), format!("{interface} has lost the address {address}"))?;
-
-            let in_family = |route: &&RouteMessage| route.header.address_family == family(address);
-            let routes = listed(pod.netlink.route().get(RouteMessage::default()).execute()).await?;
-            let gateway = RouteAttribute::Gateway(address.family().pod_gateway().into());
-            let default = |route: &RouteMessage| {
-                route.header.destination_prefix_length == 0 && route.attributes.contains(&gateway)
-            };
-            expect(
-                routes.iter().filter(in_family).any(default),
-                format!("the default route of {address} is gone"),
-            )?;
-
-            let neighbours =
-                listed(pod.netlink.neighbours().get().set_address_family(family(address)).execute()).await?;
-            let gateway = NeighbourAttribute::LinkLayerAddress(GATEWAY_MAC.into());
-            let known =
-                neighbours.iter().any(|neighbour: &NeighbourMessage| neighbour.attributes.contains(&gateway));
-            expect(known, format!("the neighbour entry for the gateway of {address} is gone"))?;
         }
         Ok(())
     }

@@ -29,15 +29,6 @@ impl Router<'_> {
         })
     }
 
-    pub async fn check(&self, id: SandboxId) -> Result<()> {
-        let outcome =
-            self.patiently(async |mut client| client.check(SandboxRef { id: id.0 }).await.map(drop)).await;
-        outcome.map_err(|status| match status.code() {
-            Grpc::NotFound => Code::Drifted.because("the router does not know the container"),
-            _ => Code::TryAgain.because(format!("the router did not answer: {}", status.message())),
-        })
-    }
-
     /// Whether the router heard. One that is down finds the record gone when it starts.
     pub async fn unregister(&self, id: SandboxId) -> bool {
         let call = async { self.connect().await?.unregister(SandboxRef { id: id.0 }).await };

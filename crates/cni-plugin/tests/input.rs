@@ -73,7 +73,7 @@ fn a_bad_environment_names_its_variable() {
         ("CNI_NETNS", ""),
         ("CNI_NETNS", "relative"),
         ("CNI_ARGS", "K8S_POD_NAME"),
-        ("CNI_ARGS", "K8S_POD_NAMESPACE=shop;K8S_POD_NAME=web"),
+        ("CNI_ARGS", "K8S_POD_NAMESPACE=shop;K8S_POD_UID=u1"),
     ] {
         assert_refused(parse(&[(name, value)], &json!({})), Code::InvalidEnvironment, name);
     }

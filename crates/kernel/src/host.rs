@@ -11,7 +11,8 @@ use nix::sys::statfs::{BPF_FS_MAGIC, NSFS_MAGIC, statfs};
 
 use crate::netns::{self, on_own_thread};
 
-const ROOT: &str = "/proc/1/root";
+/// The node's file system.
+pub const ROOT: &str = "/proc/1/root";
 const BPFFS: &str = "/sys/fs/bpf";
 /// The keeper's cgroup, at the top of every hierarchy.
 const CGROUP: &str = "hostlane";
@@ -37,13 +38,8 @@ impl GuardPaths {
                 Ok(mount(Some("bpf"), BPFFS, Some("bpf"), MsFlags::empty(), None::<&str>)?)
             })?;
         }
-        let hierarchies = hierarchies()?;
-        for hierarchy in &hierarchies {
-            make_cgroup(&hierarchy.root)?;
-        }
-        let unified = hierarchies.into_iter().find(|hierarchy| hierarchy.unified);
-        let root = unified.ok_or_else(|| io::Error::other("the node has no cgroup2 mount"))?.root;
-        Ok(Self { pins: pins(), cgroup: root.join(CGROUP) })
+        hierarchies()?.iter().try_for_each(|hierarchy| make_cgroup(&hierarchy.root))?;
+        Ok(Self { pins: pins(), cgroup: unified_cgroups()?.join(CGROUP) })
     }
 
     /// Unpins the guard, which detaches it, and removes the cgroups. They must be empty.
@@ -108,6 +104,11 @@ pub fn keepers() -> io::Result<Vec<i32>> {
         .filter_map(|pid| pid.parse().ok())
         .filter(|pid| *pid > 1)
         .collect())
+}
+
+pub fn unified_cgroups() -> io::Result<PathBuf> {
+    let unified = hierarchies()?.into_iter().find(|hierarchy| hierarchy.unified);
+    Ok(unified.ok_or_else(|| io::Error::other("the node has no cgroup2 mount"))?.root)
 }
 
 pub fn pins() -> PathBuf {

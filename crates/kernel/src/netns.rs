@@ -10,6 +10,7 @@ use std::{panic, thread};
 use hostlane_wire::options::Socket;
 use nix::sched::{CloneFlags, setns};
 
+use crate::host;
 use crate::socket::Borrowed;
 
 pub(crate) const OWN: &str = "/proc/thread-self/ns/net";
@@ -34,7 +35,7 @@ pub fn within<T>(namespace: impl AsFd, work: impl FnOnce() -> T) -> io::Result<T
 }
 
 pub fn open(path: &Path) -> io::Result<File> {
-    File::open(without_var(path)).map_err(|error| {
+    File::open(on_node(path)).map_err(|error| {
         io::Error::new(error.kind(), format!("network namespace {}: {error}", path.display()))
     })
 }
@@ -59,7 +60,12 @@ pub(crate) fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send
     })
 }
 
-/// Runtimes name namespaces under /var/run, a link that the router's image need not have.
-fn without_var(path: &Path) -> PathBuf {
-    path.strip_prefix("/var/run").map_or_else(|_| path.into(), |rest| Path::new("/run").join(rest))
+/// Runtimes keep namespaces in several places. /var/run is an absolute link, which would lead back into the container.
+fn on_node(path: &Path) -> PathBuf {
+    let root = Path::new(host::ROOT);
+    match (path.strip_prefix("/var/run"), path.strip_prefix("/")) {
+        (Ok(rest), _) => root.join("run").join(rest),
+        (_, Ok(rest)) if !rest.starts_with("proc") => root.join(rest),
+        _ => path.into(),
+    }
 }

@@ -3,6 +3,7 @@
 pub mod address;
 pub mod budget;
 pub mod limits;
+pub mod linux;
 pub mod paths;
 pub mod policy;
 pub mod reason;

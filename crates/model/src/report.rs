@@ -117,6 +117,14 @@ pub struct Check {
     pub detail: String,
 }
 
+impl Check {
+    /// It passes, with the detail `good`, unless there is `trouble`.
+    pub fn new(node: &str, name: &str, good: &str, severity: Outcome, trouble: Option<&str>) -> Self {
+        let (outcome, detail) = trouble.map_or((Outcome::Pass, good), |trouble| (severity, trouble));
+        Self { node: node.into(), name: name.into(), outcome, detail: detail.into() }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {

@@ -55,6 +55,7 @@ pub struct Sandbox {
 pub struct PodRef {
     pub namespace: String,
     pub name: String,
+    /// Empty if the runtime gave none, until the router has found it.
     pub uid: String,
 }
 

@@ -11,9 +11,12 @@ use hostlane_model::sandbox::NETWORK;
 use tracing::info;
 
 use crate::config::{CniFolders, Config};
+use crate::platform::CONFLIST;
 
 const PLUGIN_SOURCE: &str = "hostlane-cni";
-pub(crate) const CONFLIST: &str = "10-hostlane.conflist";
+/// The CNI project's, which the runtime and the conflist call. They are the node's once it has them, so they
+/// are neither replaced nor removed.
+const STOCK_PLUGINS: [&str; 2] = ["loopback", "portmap"];
 
 /// Copies the image's programs to the node. Running pods keep the versions that they have links to.
 pub fn programs(config: &Config) -> Result<()> {
@@ -28,19 +31,28 @@ pub fn programs_look_whole(config: &Config) -> bool {
     copies(config).is_ok_and(|copies| copies.into_iter().all(|(source, target)| size(source) == size(target)))
 }
 
-/// Each program in the image, and its place on the node.
+/// Each program that the node is to get from the image, and its place there.
 fn copies(config: &Config) -> Result<Vec<(PathBuf, PathBuf)>> {
+    let (plugins, mut copies) = (&config.cni.cni_bin_dir, Vec::new());
     let listing = fs::read_dir(&config.programs_dir);
-    let copies =
-        listing.with_context(|| format!("listing {}", config.programs_dir.display()))?.map(|entry| {
-            let entry = entry?;
-            let target = match entry.file_name() {
-                name if name == PLUGIN_SOURCE => config.cni.cni_bin_dir.join(NETWORK),
-                name => Paths::default().programs().join(name),
-            };
-            Ok((entry.path(), target))
-        });
-    copies.collect()
+    for entry in listing.with_context(|| format!("listing {}", config.programs_dir.display()))? {
+        let name = entry?.file_name();
+        let is_stock = STOCK_PLUGINS.iter().any(|plugin| name == *plugin);
+        let target = match &name {
+            name if name == PLUGIN_SOURCE => plugins.join(NETWORK),
+            name if is_stock => plugins.join(name),
+            name => Paths::default().programs().join(name),
+        };
+        if !(is_stock && is_present(&target)) {
+            copies.push((config.programs_dir.join(name), target));
+        }
+    }
+    Ok(copies)
+}
+
+/// A link counts, since it may lead where only the node can follow.
+pub fn is_present(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
 }
 
 /// Takes hostlane away from the container runtime.

@@ -11,6 +11,8 @@ pub mod lane;
 mod netlink;
 pub mod network;
 mod node_api;
+mod platform;
+pub mod preflight;
 mod rollout;
 pub mod runtime;
 pub mod shaping;

@@ -6,7 +6,7 @@ use clap::Parser;
 use hostlane_api::listener::raise_descriptor_limit;
 use hostlane_model::paths::Paths;
 use hostlane_router::config::Config;
-use hostlane_router::{daemon, inspect, uninstall};
+use hostlane_router::{daemon, inspect, preflight, uninstall};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
@@ -20,6 +20,8 @@ const BLOCKING_THREADS: usize = 16_384;
 enum Command {
     /// Serve this node.
     Run(Box<Config>),
+    /// Print, in JSON, what would work on this node.
+    Preflight(Box<Config>),
     /// Remove every trace of hostlane from this node.
     Uninstall(uninstall::Options),
     /// Wait to be stopped, as a DaemonSet's pod must once its work is done.
@@ -43,6 +45,9 @@ fn main() -> anyhow::Result<ExitCode> {
         .build()?;
     let outcome = match command {
         Command::Run(config) => runtime.block_on(daemon::run(*config)),
+        Command::Preflight(config) => {
+            Ok(serde_json::to_writer(std::io::stdout(), &preflight::run(&config)?)?)
+        }
         // Its last words are shown to whoever uninstalls, so they are plain text.
         Command::Uninstall(options) => {
             return runtime.block_on(uninstall::run(options)).map(|()| ExitCode::SUCCESS);

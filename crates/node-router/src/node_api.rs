@@ -45,13 +45,6 @@ impl Node for NodeApi {
         Ok(Response::new(Unregistered {}))
     }
 
-    async fn check(&self, request: Request<SandboxRef>) -> Result<Response<Registered>, Status> {
-        let known = self.cni.snapshots.borrow().sandboxes.contains_key(&SandboxId(request.get_ref().id));
-        known
-            .then(|| Response::new(Registered {}))
-            .ok_or_else(|| Status::not_found("the sandbox is not registered"))
-    }
-
     async fn record(&self, request: Request<Call>) -> Result<Response<Recorded>, Status> {
         let Call { is_add, failed, micros } = request.into_inner();
         self.router.inputs.flows.cni_called(is_add, failed, Duration::from_micros(micros));

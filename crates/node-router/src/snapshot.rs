@@ -7,7 +7,7 @@ use std::sync::Arc;
 use hostlane_model::address::NodeIp;
 use hostlane_model::policy::{self, Attempt, Verdict};
 use hostlane_model::reason::Reason;
-use hostlane_model::sandbox::{Sandbox, SandboxId};
+use hostlane_model::sandbox::{PodRef, Sandbox, SandboxId};
 use hostlane_model::shared::Shared;
 use hostlane_model::view::{LocalPod, Node, NodeView, Update};
 use tokio::sync::watch;
@@ -83,6 +83,18 @@ impl Snapshot {
 
     pub fn pod_of(&self, sandbox: &Sandbox) -> Option<&LocalPod> {
         self.view.pods.get(&sandbox.pod.as_ref()?.uid)
+    }
+
+    /// If the pod is known. cri-dockerd gives only its name, which a predecessor may hold while it stops.
+    pub fn uid_of(&self, pod: &PodRef) -> Option<&String> {
+        let pods = &self.view.pods;
+        let has_name = |it: &LocalPod| !it.stopping && it.namespace == pod.namespace && it.name == pod.name;
+        let found = if pod.uid.is_empty() {
+            pods.iter().find(|(_, it)| has_name(it))
+        } else {
+            pods.get_key_value(&pod.uid)
+        };
+        found.map(|(uid, _)| uid)
     }
 
     pub fn sandbox_at(&self, address: IpAddr) -> Option<&Arc<Sandbox>> {

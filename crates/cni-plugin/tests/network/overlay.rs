@@ -91,6 +91,39 @@ fn leaving_the_cluster_takes_the_nodes_address_but_never_a_lane_port() {
 }
 
 #[test]
+fn a_node_reaches_a_remote_pod_from_its_own_address_under_a_strict_rp_filter() {
+    let cluster = Cluster::new(2);
+    let [_, pod] = two_pods(&cluster);
+    cluster.nodes.iter().for_each(|node| drop(node.host.sh("echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter")));
+    let _listener = pod.host.listen(80);
+    for family in FAMILIES {
+        let (own, far) = (underlay(0, family), pod.address(family));
+        cluster.nodes[0].host.sh(&format!(
+            "python3 -c 'import socket; socket.create_connection((\"{far}\", 80), 10, (\"{own}\", 0))'"
+        ));
+    }
+}
+
+#[test]
+fn the_conflist_offers_the_latest_version_only_while_every_plugin_speaks_it() {
+    let cluster = Cluster::new(1);
+    let node = &cluster.nodes[0];
+    for (index, (answer, offered)) in [
+        (r#"{"supportedVersions": ["0.4.0", "1.1.0"]}"#, json!(["0.4.0", "1.1.0"])),
+        (r#"{"supportedVersions": ["0.4.0"]}"#, json!(["0.4.0"])),
+        ("7", json!(["0.4.0"])),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let portmap = format!("{CNI_FOLDER}/portmap");
+        node.host.sh(&format!("cat >{portmap} <<'END'\n#!/bin/sh\necho '{answer}'\nEND\nchmod +x {portmap}"));
+        node.pod(&format!("pod{index}"));
+        assert_eq!(node.conflist()["cniVersions"], offered);
+    }
+}
+
+#[test]
 fn only_a_registered_pod_sends_and_only_from_its_own_address() {
     let cluster = Cluster::new(2);
     let ([a, b], unregistered) = (two_pods(&cluster), cluster.nodes[0].pod("unregistered"));
@@ -292,7 +325,7 @@ fn other_plugins_stay_in_the_conflist_whatever_becomes_of_hostlanes_entry_or_the
     let (node, file) = (&cluster.nodes[0], format!("{CNI_FOLDER}/10-hostlane.conflist"));
     let mut chained = node.conflist();
     chained["plugins"].as_array_mut().unwrap().push(json!({"type": "mesh", "level": 3}));
-    chained["disableCheck"] = true.into();
+    (chained["disableCheck"], chained["cniVersions"]) = (true.into(), json!(["0.4.0"]));
     let mut pods = 0;
     let mut add_a_pod = || {
         pods += 1;

@@ -168,8 +168,6 @@ fn check_notices_each_kind_of_damage() {
         ("ip link set eth0 down", "down or gone"),
         ("ip link set eth0 address 02:00:00:00:00:09", "MAC"),
         ("ip -6 addr flush dev eth0 scope global", "lost the address fd00"),
-        ("ip route del default", "default route of 10."),
-        ("ip -6 neigh del fe80::1 dev eth0", "neighbour"),
     ];
     for (index, (damage, warning)) in damages.into_iter().enumerate() {
         let pod = node.pod(&format!("p{index}"));
@@ -178,8 +176,15 @@ fn check_notices_each_kind_of_damage() {
     }
     let pod = node.pod("last");
     assert_error(node.call("CHECK", &pod, json!({"prevResult": {}})), 103, "prevResult");
-    node.change(|state| state.sandboxes.clear());
-    assert_error(check(&node, &pod), 103, "router");
+}
+
+#[test]
+fn check_passes_a_pod_with_routes_of_its_own_while_the_router_is_away() {
+    let mut node = node();
+    let pod = node.pod("vpn");
+    pod.host.sh("ip route del default; ip -6 route del default");
+    node.router = None;
+    assert_eq!(check(&node, &pod), Ok(Value::Null));
 }
 
 #[test]

@@ -134,11 +134,6 @@ impl Node for Api {
         self.sync(Unregistered {}).await
     }
 
-    async fn check(&self, request: Request<SandboxRef>) -> Result<Response<Registered>, Status> {
-        let known = self.state.read().sandboxes.contains_key(&SandboxId(request.get_ref().id));
-        if known { Ok(Response::new(Registered {})) } else { Err(Status::not_found("unknown sandbox")) }
-    }
-
     async fn record(&self, _: Request<Call>) -> Result<Response<Recorded>, Status> {
         Ok(Response::new(Recorded {}))
     }

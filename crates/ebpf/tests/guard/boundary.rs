@@ -41,7 +41,7 @@ fn sh(script: &str) -> String {
 }
 
 fn on<T>(machine: &str, work: impl FnOnce() -> T) -> T {
-    netns::run_in(&Path::new("/run/netns").join(machine), work).unwrap()
+    netns::within(std::fs::File::open(Path::new("/run/netns").join(machine)).unwrap(), work).unwrap()
 }
 
 impl Wire {

@@ -105,7 +105,9 @@ pub fn inode(socket: &OwnedFd) -> Option<u64> {
 pub fn is_signalled(thread: u32) -> bool {
     let Some(status) = status(thread) else { return true };
     let set = |name| field(&status, name).and_then(|set| u64::from_str_radix(set, 16).ok()).unwrap_or(0);
-    (set("SigPnd:") | set("ShdPnd:")) & !set("SigBlk:") != 0
+    // A stop that another thread has taken shows only in this: the thread now waits for nothing but a kill.
+    let was_woken = field(&status, "State:").is_some_and(|state| state.starts_with('D'));
+    was_woken || (set("SigPnd:") | set("ShdPnd:")) & !set("SigBlk:") != 0
 }
 
 /// The thread's name is in it, and need not be text.

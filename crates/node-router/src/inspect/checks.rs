@@ -3,16 +3,15 @@
 use std::fs;
 use std::ops::RangeInclusive;
 
-use hostlane_kernel::legacy_iptables;
+use hostlane_kernel::host;
 use hostlane_model::reason::Reason;
 use hostlane_model::report::{Check, NodeStatus, Outcome, Tunnel};
-use hostlane_model::sandbox::LINK_PREFIX;
 
 use super::node::{free_addresses, runtime_fault, status};
 use super::router::Router;
 use crate::config::Config;
 use crate::shaping::ShapingFault;
-use crate::sysctl;
+use crate::{platform, sysctl};
 
 /// Kubernetes' default. No API tells of another.
 const NODE_PORTS: RangeInclusive<u16> = 30_000..=32_767;
@@ -20,23 +19,18 @@ const NODES_NAMED: usize = 5;
 
 pub fn all(router: &Router) -> Vec<Check> {
     let (status, lane) = (status(router), router.lane_report());
-    let check = |name: &str, good: &str, severity, trouble: Option<&str>| Check {
-        node: status.node.clone(),
-        name: name.into(),
-        outcome: if trouble.is_some() { severity } else { Outcome::Pass },
-        detail: trouble.unwrap_or(good).into(),
+    let check = |name: &str, good: &str, severity, trouble: Option<&str>| {
+        Check::new(&status.node, name, good, severity, trouble)
     };
     let unless = |holds: bool, trouble| (!holds).then_some(trouble);
     let kernel =
         format!("Linux {}", fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim());
-    let no_btf = format!("{kernel} has no /sys/kernel/btf/vmlinux, which the guard needs");
-    let has_btf = fs::exists("/sys/kernel/btf/vmlinux").unwrap_or(false);
     let config = &router.inputs.config;
     let (clash_severity, clash) =
         port_clash(&config.lane_ports).map_or((Outcome::Pass, None), |it| (it.0, Some(it.1)));
 
     let mut checks = vec![
-        check("kernel", &kernel, Outcome::Fail, unless(has_btf, &*no_btf)),
+        check("kernel", &kernel, Outcome::Fail, platform::kernel(host::ROOT.as_ref()).as_deref()),
         check("guard", "loaded, and passed its self-test", Outcome::Fail, lane.fault.as_deref()),
     ];
     // Without a guard, none of these is tried.
@@ -61,7 +55,6 @@ pub fn all(router: &Router) -> Vec<Check> {
             check("pods", "the lane is set up for every pod", Outcome::Warn, unjoined.as_deref()),
         ]);
     }
-    let no_overlay = "the tunnel, routes or firewall could not be set up; the router's log says why";
     let age = status.policy_age_seconds.map_or("of unknown age".into(), |age| format!("up to {age} s old"));
     let no_controller = format!("not connected: the last policy holds, {age}, and new pods cannot start");
     let lost = router.lost.borrow().join(", ");
@@ -95,7 +88,7 @@ pub fn all(router: &Router) -> Vec<Check> {
             "overlay",
             "the tunnel, routes and firewall are set up",
             Outcome::Fail,
-            unless(status.overlay_ready, no_overlay),
+            router.network.fault().as_deref(),
         ),
         check(
             "tunnel",
@@ -143,11 +136,7 @@ pub fn all(router: &Router) -> Vec<Check> {
 pub fn forwarding_fault(router: &Router) -> Option<String> {
     let snapshot = router.snapshot();
     let mut families = snapshot.own_node()?.pod_cidrs.iter().map(|range| range.addr().is_ipv6());
-    let ipv6 = families.find(|ipv6| legacy_iptables::drops_forwarded(*ipv6, LINK_PREFIX) == Some(true))?;
-    let program = if ipv6 { "ip6tables-legacy" } else { "iptables-legacy" };
-    Some(format!(
-        "the FORWARD chain of {program} drops by default, and has no rule for the links {LINK_PREFIX}+"
-    ))
+    families.find_map(platform::legacy_forwarding)
 }
 
 fn tunnel_fault(status: &NodeStatus, config: &Config) -> Option<String> {

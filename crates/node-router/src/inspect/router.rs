@@ -29,9 +29,8 @@ pub struct Router {
 
 impl Router {
     pub fn readiness(&self) -> Result<(), String> {
-        let is_set_up = self.network.is_ready() && self.losses.borrow().is_some();
-        is_set_up.then_some(()).ok_or("the overlay is not set up")?;
-        self.halt().map_or(Ok(()), Err)
+        let starting = || self.losses.borrow().is_none().then(|| "the router is starting".into());
+        self.network.fault().or_else(starting).or_else(|| self.halt()).map_or(Ok(()), Err)
     }
 
     /// Why the rollout waits at this node.

@@ -25,6 +25,8 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_peercred};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tokio::sync::{oneshot, watch};
 
+use crate::platform;
+
 const PROGRAM: &str = "hostlane-keeper";
 const TIMEOUT: Duration = Duration::from_secs(3);
 /// Connections that need a doorbell wait for this long behind a stalled keeper.
@@ -188,7 +190,7 @@ impl Process {
             .stdout(Stdio::null())
             .stderr(File::create(&log)?)
             .spawn()
-            .with_context(|| program.display().to_string())?;
+            .with_context(|| platform::no_exec(&program).unwrap_or_else(|| program.display().to_string()))?;
         while inode() == earlier || self.greet().is_err() {
             if Instant::now() > deadline {
                 child.kill()?;

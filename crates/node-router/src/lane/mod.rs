@@ -31,7 +31,7 @@ mod tests;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use hostlane_ebpf::guard::records::Role;
 use hostlane_ebpf::guard::{self, Guard, sockets};
 use hostlane_kernel::diag::SocketDiag;
@@ -60,6 +60,7 @@ use crate::enforce::lane_sockets::Cause;
 use crate::enforce::revoker::Revoker;
 use crate::flows::Flows;
 use crate::netlink::watch::Subscription;
+use crate::platform;
 use crate::shaping::ShapingFaults;
 use crate::snapshot::Snapshots;
 use crate::tasks::Tasks;
@@ -92,6 +93,10 @@ pub type Status = watch::Receiver<Result<Running, String>>;
 /// the node's sandboxes. After a failure, nothing runs and it can be called again.
 pub async fn start(inputs: Inputs, tasks: &Tasks) -> Result<Running> {
     let Inputs { config, controller, .. } = inputs.clone();
+    let root = host::ROOT.as_ref();
+    if let Some(obstacle) = platform::selinux(root).or_else(|| platform::kernel(root)) {
+        bail!(obstacle);
+    }
     let peers = peer_api::listen(config.peer_port).context("listening for other routers")?;
     let paths = GuardPaths::prepare().context("preparing the node's cgroups and bpffs")?;
     let guard = Arc::new(block_in_place(|| guard::load::load(&paths))?);

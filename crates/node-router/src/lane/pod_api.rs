@@ -14,6 +14,7 @@ use hostlane_api::pod::{
     DialReply, DialRequest, InterceptReply, InterceptRequest, ListenReply, ListenRequest,
 };
 use hostlane_keeper::control::{Command, FilterName};
+use hostlane_kernel::host;
 use hostlane_kernel::passing;
 use hostlane_kernel::seccomp::Filter;
 use hostlane_model::budget::Budget;
@@ -30,6 +31,7 @@ use super::listener::{NotOpened, open_companion};
 use super::pod_stream::{Descriptors, PodStream};
 use super::random::random_id;
 use crate::controller_client::Controller;
+use crate::platform;
 
 /// Past either limit, a pod's further connections wait in its socket's backlog until the shim gives up.
 const MAX_CONNECTIONS: usize = 64;
@@ -88,6 +90,9 @@ pub(super) struct PodApi {
 impl PodApi {
     /// Blocks until the keeper answers a launcher's filter.
     fn supervise(&self, filter: &OwnedFd) -> Result<()> {
+        if let Some(obstacle) = platform::seccomp(host::ROOT.as_ref()) {
+            anyhow::bail!(obstacle);
+        }
         let name = FilterName { sandbox: self.pod.0.id().0, id: random_id() };
         // Checked here, since closing any other kind of descriptor could stall the thread that gets it.
         let filter = Arc::new(Filter::adopt(filter.try_clone()?)?.as_fd().try_clone_to_owned()?);

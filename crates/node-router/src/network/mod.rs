@@ -23,14 +23,16 @@ use crate::netlink::watch::Subscription;
 use crate::shaping::{self, Shaping};
 use crate::shortcut::{self, Shortcut};
 use crate::snapshot::{Snapshot, Snapshots};
-use crate::sysctl;
 use crate::tasks::Tasks;
+use crate::{platform, sysctl};
 
 /// What the firewall and the network together have made of the snapshots.
 #[derive(Clone)]
 pub struct Status {
     enforced: watch::Receiver<Option<Enforced>>,
     pub shortcut: Shortcut,
+    /// Why policy would not hold for a new pod.
+    pub refusal: watch::Receiver<Option<String>>,
 }
 
 /// Works in the network namespace of the runtime's threads.
@@ -46,10 +48,11 @@ pub fn start(
     // Following the firewall, it makes a pod reachable only once its policy holds.
     let enforced = enforce::start(config.clone(), snapshots, shortcut.clone(), flows, tasks)?;
     let (netlink, conflist) = (connect()?, Conflist::default());
-    let network = Network { config, shaping, shortcut: shortcut.clone(), netlink, conflist, wired: None };
-    let (status, statuses) = watch::channel(None);
+    let ((status, statuses), (refusal, refusals)) = (watch::channel(None), watch::channel(None));
+    let network =
+        Network { config, shaping, shortcut: shortcut.clone(), netlink, conflist, refusal, wired: None };
     tasks.spawn("network", network.run(enforced, changes, status));
-    Ok(Status { enforced: statuses, shortcut })
+    Ok(Status { enforced: statuses, shortcut, refusal: refusals })
 }
 
 impl Status {
@@ -61,9 +64,15 @@ impl Status {
         status.as_ref().and_then(|it| it.failure.clone()).map_or(Ok(()), |cause| Err(anyhow!(cause)))
     }
 
-    /// Whether the node can take pods.
+    /// Why the node can take no pod.
+    pub fn fault(&self) -> Option<String> {
+        let starting = Some("the overlay is not set up yet".into());
+        let failure = self.enforced.borrow().as_ref().map_or(starting, |status| status.failure.clone());
+        self.refusal.borrow().clone().or(failure)
+    }
+
     pub fn is_ready(&self) -> bool {
-        self.enforced.borrow().as_ref().is_some_and(|status| status.failure.is_none())
+        self.fault().is_none()
     }
 
     pub fn failsafe_fault(&self) -> Option<String> {
@@ -95,6 +104,7 @@ struct Network {
     shortcut: Shortcut,
     netlink: rtnetlink::Handle,
     conflist: Conflist,
+    refusal: watch::Sender<Option<String>>,
     /// What the kernel is known to hold.
     wired: Option<(Arc<Snapshot>, Topology)>,
 }
@@ -124,6 +134,13 @@ impl Network {
                 status.failure.get_or_insert(format!("{error:#}"));
                 due = due.min(Instant::now() + RETRY);
             }
+            let refusal = platform::ipvs().or_else(|| platform::rival_network(&self.config.cni.cni_conf_dir));
+            if refusal.is_some() {
+                due = due.min(Instant::now() + RETRY);
+            }
+            if self.refusal.send_replace(refusal.clone()) != refusal && refusal.is_some() {
+                tracing::error!(cause = refusal, "this node takes no new pod");
+            }
             statuses.send_replace(Some(status));
         }
     }
@@ -148,6 +165,6 @@ impl Network {
         block_in_place(|| self.shortcut.reconcile(&self.config, &pods, &device.carriers, &links));
         routes::reconcile(&self.netlink, topology, device.index, &links).await?;
         let network = PodNetwork { ranges: topology.ranges.clone(), mtu: device.mtu };
-        self.conflist.reconcile(&self.config.cni, &network)
+        self.conflist.reconcile(&self.config.cni, &network).await
     }
 }

@@ -3,12 +3,15 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use hostlane_model::paths::Paths;
 use hostlane_model::sandbox::{Sandbox, SandboxId};
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::block_in_place;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::snapshot::{Snapshot, Snapshots};
+use super::records;
+use crate::snapshot::Snapshots;
 use crate::{lane, network};
 
 /// How long a registration waits to hear of its pod before the CNI plugin has to ask again.
@@ -30,11 +33,22 @@ pub struct Cni {
 
 impl Cni {
     /// Until this returns, the firewall may let the sandbox send nothing.
-    pub async fn register(&self, sandbox: Sandbox) -> Result<()> {
-        let knows_it = |it: &std::sync::Arc<Snapshot>| sandbox.pod.is_none() || it.pod_of(&sandbox).is_some();
-        let is_known =
-            matches!(timeout(POD_TIMEOUT, self.snapshots.clone().wait_for(knows_it)).await, Ok(Ok(_)));
-        is_known.then_some(()).context("the controller has not told of the pod")?;
+    pub async fn register(&self, mut sandbox: Sandbox) -> Result<()> {
+        if let Some(cause) = self.network.refusal.borrow().clone() {
+            bail!(cause);
+        }
+        if let Some(pod) = &mut sandbox.pod {
+            let (mut snapshots, mut uid) = (self.snapshots.clone(), None);
+            let known = snapshots.wait_for(|snapshot| {
+                uid = snapshot.uid_of(pod).cloned();
+                uid.is_some()
+            });
+            drop(timeout(POD_TIMEOUT, known).await);
+            let uid = uid.context("the controller has not told of the pod")?;
+            if std::mem::replace(&mut pod.uid, uid).is_empty() {
+                block_in_place(|| records::write(&Paths::default(), &sandbox))?;
+            }
+        }
         let deadline = *self.first_pod.get_or_init(Instant::now) + NRI_TIMEOUT;
         if self.lane.borrow().is_ok() {
             let _ = timeout_at(deadline, self.has_nri.clone().wait_for(|connected| *connected)).await;

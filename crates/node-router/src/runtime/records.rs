@@ -52,8 +52,12 @@ pub fn recover(paths: &Paths) -> Vec<Sandbox> {
     sandboxes
 }
 
+pub fn write(paths: &Paths, sandbox: &Sandbox) -> anyhow::Result<()> {
+    install::place(&paths.record(sandbox.id()), &serde_json::to_vec(sandbox)?, 0o644)
+}
+
 pub fn restore(paths: &Paths, sandbox: &Sandbox) -> anyhow::Result<()> {
-    install::place(&paths.record(sandbox.id()), &serde_json::to_vec(sandbox)?, 0o644)?;
+    write(paths, sandbox)?;
     tracing::warn!(pod = sandbox.pod.as_ref().map(ToString::to_string), "rebuilt an address record");
     Ok(())
 }

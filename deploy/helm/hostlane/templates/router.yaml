@@ -80,7 +80,6 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /var/lib/hostlane}
             - {name: run, mountPath: /run/hostlane}
-            - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
             - {name: cni-bin, mountPath: /host/cni/bin}
             - {name: cni-conf, mountPath: /host/cni/net.d}
             - {name: nri, mountPath: /host/nri}
@@ -91,7 +90,7 @@ spec:
             {{- end }}
       volumes:
         {{- $paths := .Values.paths }}
-        {{- range $name, $path := dict "state" "/var/lib/hostlane" "run" "/run/hostlane" "netns" "/run/netns" "cni-bin" $paths.cniBin "cni-conf" $paths.cniConf "nri" (dir $paths.nriSocket) }}
+        {{- range $name, $path := dict "state" "/var/lib/hostlane" "run" "/run/hostlane" "cni-bin" $paths.cniBin "cni-conf" $paths.cniConf "nri" (dir $paths.nriSocket) }}
         - name: {{ $name }}
           hostPath: {path: {{ quote $path }}, type: DirectoryOrCreate}
         {{- end }}

@@ -2,5 +2,6 @@
 
 mod authority;
 mod faults;
+mod platforms;
 mod prometheus;
 mod rollouts;

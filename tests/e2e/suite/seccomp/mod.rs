@@ -116,6 +116,27 @@ for _ in range(3000): socket.create_connection(('127.0.0.1', 80)).recv(1)";
 }
 
 #[test]
+fn a_held_accept_does_not_keep_its_process_from_stopping() {
+    let test = Test::start();
+    let [client, server] = test.pair();
+    let program = "import os, socket, threading, time
+listener = socket.create_server(('', 81))
+threading.Thread(target=lambda: [listener.accept()[0].close() for _ in iter(int, 1)]).start()
+open('/tmp/pid', 'w').write(str(os.getpid())); time.sleep(600)";
+    let _running = server.start(&["env", "-u", "LD_PRELOAD", LAUNCHER, "python3", "-c", program]);
+    server.await_listener(81);
+    eventually("the accept to be held", || {
+        let opened = opened_in([&client], || drop(client.sh(&format!("socat -u TCP:{} -", server.at(81)))));
+        check(opened == [0], opened)
+    });
+    server.sh("sleep 0.3; kill -STOP $(cat /tmp/pid)");
+    eventually("both threads to stop", || {
+        let states = server.sh("cut -d' ' -f3 /proc/$(cat /tmp/pid)/task/*/stat");
+        check(states == "T\nT\n", states)
+    });
+}
+
+#[test]
 fn trapped_programs_outlive_their_keeper_even_after_a_router_restart() {
     let scene = Scene::set();
     let (client, server) = (scene.client.trapped(), scene.server.trapped());

@@ -177,12 +177,14 @@ fn chains(config: &Config, family: Family) -> Vec<(&'static str, Option<Hook>, V
     chain("deny", None, &deny);
 
     let leave = [
+        // The answer to a node's own address would come by another link, where a strict rp_filter drops it.
+        rule().is(OutLink, &tunnel).ip(family).in_set(&[source], &nodes).goto("translate"),
         from_own_pod().in_set(&[destination], &pod_ranges).accept(),
         // A node would answer a pod's address through the tunnel, past this node's conntrack entry.
         from_own_pod().in_set(&[destination], &nodes).goto("translate"),
         from_own_pod().differs(OutLink, link("lo")).goto("translate"),
     ];
-    chain("leave", Some(("nat", PostRouting, 99)), if config.masquerade { &leave } else { &leave[..2] });
+    chain("leave", Some(("nat", PostRouting, 99)), if config.masquerade { &leave } else { &leave[..3] });
     // A pod must not get a port that hostlane listens on, or its entry would capture the packets for it. Within a
     // range, masquerade keeps a port that is free; with none, it keeps one under 1024 there, as NFS servers demand.
     let from = |protocol, ports: &RangeInclusive<u16>| {

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use hostlane_kernel::host;
 use hostlane_model::paths::Paths;
 use hostlane_model::reason::Reason;
 use hostlane_model::sandbox::Sandbox;
@@ -26,6 +27,7 @@ use tokio::time::timeout;
 
 use self::framing::{Decoder, Frame};
 use crate::lane::Running;
+use crate::platform;
 use crate::snapshot::{Snapshot, Snapshots};
 
 const PLUGIN_NAME: &str = "hostlane";
@@ -58,6 +60,10 @@ struct LaneInjector {
 
 impl Injector for LaneInjector {
     fn injection(&self, sandbox_container_id: &str) -> Option<Injection> {
+        // The loader would complain of the shim in every program.
+        if platform::selinux(host::ROOT.as_ref()).is_some() {
+            return None;
+        }
         let snapshot = self.snapshots.borrow().clone();
         let sandbox = sandbox_of(&snapshot, sandbox_container_id)?;
         let pod = snapshot.pod_of(sandbox);

@@ -20,7 +20,7 @@ suite = $(CARGO) test $(WORKSPACE) --test $(1) --no-run && \
 	MAKEFLAGS= LAB_NAME=$${LAB_NAME:-$(1)} $(LAB)/with cargo test $(WORKSPACE) --offline --test $(1) -- $(2) $(ARGS)
 
 .PHONY: help build packages lab-tools lab-runtime lab-ready lab-up lab-reload lab-down \
-	demo bench test test-unit test-e2e test-lab-faults test-families test-upgrade test-apps test-endurance test-operations test-kernel \
+	demo bench test test-unit test-e2e test-lab-faults test-families test-upgrade test-apps test-endurance test-operations test-vm test-kernel \
 	fuzz e2e-kind lint manifests image chart
 
 help: ## List the targets
@@ -74,6 +74,10 @@ test-endurance: lab-ready ## Run the churn, restart and soak tests at full lengt
 test-operations: lab-ready ## Run faults, rollouts and a rotation of the authority under a real Prometheus
 	@scripts/setup prometheus
 	$(call suite,operations,--test-threads 1)
+
+test-vm: lab-ready ## Run the main tests beside a Debian node under QEMU, on the oldest kernel and the newest
+	export LAB_VMS=node2 LAB_KERNEL=bookworm; $(call suite,vm,--test-threads 1)
+	export LAB_VMS=node2 LAB_KERNEL=sid LAB_PROXY=nftables; $(call suite,vm,--test-threads 1)
 
 test-kernel: packages ## Run the guard's and the shortcut's tests on Linux 6.1, under QEMU
 	$(CARGO) test $(WORKSPACE) --no-run --message-format json-render-diagnostics >$(TARGET)/tests.json

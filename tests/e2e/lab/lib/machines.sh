@@ -23,6 +23,17 @@ start_machine() {
   [[ -e $LAB_DIR/$name/booted ]] || die "$name did not boot: $(tail -n 5 "$LAB_DIR/log/$name.log")"
 }
 
+is_virtual() { [[ " ${LAB_VMS:-} " == *" $1 "* ]]; }
+
+start_node() {
+  if is_virtual "$1"; then
+    start_machine "$1" "$LAB/boot/vm"
+    wait_for "$PATIENCE" "containerd on $1" "$LAB/node" "$1" test -S /run/containerd/containerd.sock
+  else
+    start_machine "$1" "$LAB/boot/node"
+  fi
+}
+
 boot_ended() { [[ -e $LAB_DIR/$1/booted ]] || ! is_running "$1"; }
 
 # The cgroup tells our process from a stranger that was given the same number later.
@@ -46,6 +57,10 @@ on_fabric() {
 # Replaces this shell with a command in all of a machine's namespaces.
 enter_machine() {
   local pid
+  if is_virtual "$1"; then
+    exec nsenter --target "$(machine_pid control)" --net -- ssh -F none -i "$PKI/ssh" -o LogLevel=error -o ConnectTimeout=30 \
+      -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null "root@$(node_address "$1" "$PRIMARY")" "$(printf '%q ' "${@:2}")"
+  fi
   pid=$(machine_pid "$1")
   join_cgroup "$1/system"
   exec nsenter --target "$pid" --all -- env --chdir="$PWD" -- "${@:2}"

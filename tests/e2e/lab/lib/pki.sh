@@ -23,6 +23,7 @@ create_pki() (
   mkdir "$PKI"
   certificate ca /CN=hostlane-lab
   certificate service-accounts /CN=service-accounts
+  [[ -z $LAB_VMS ]] || ssh-keygen -q -t ed25519 -N "" -f "$PKI/ssh"
   identity admin /O=system:masters/CN=admin
   identity kube-proxy /CN=system:kube-proxy
   identity apiserver /CN=apiserver \

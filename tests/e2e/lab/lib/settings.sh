@@ -35,17 +35,18 @@ one_of() {
 # Takes a new lab's settings from the environment.
 choose_settings() {
   : "${LAB_NODES:=2}" "${LAB_FAMILY:=ipv4}" "${LAB_NODE_FAMILY:=$LAB_FAMILY}"
-  : "${LAB_CNI:=hostlane}" "${LAB_PROXY:=iptables}" "${LAB_HELM_ARGS:=}"
+  : "${LAB_CNI:=hostlane}" "${LAB_PROXY:=iptables}" "${LAB_HELM_ARGS:=}" "${LAB_VMS:=}" "${LAB_KERNEL:=bookworm}"
   one_of LAB_NODES {1..9}
   one_of LAB_FAMILY ipv4 ipv6 dual
   one_of LAB_NODE_FAMILY ipv4 ipv6 dual
   one_of LAB_CNI hostlane ptp none
   one_of LAB_PROXY iptables nftables
+  one_of LAB_KERNEL bookworm trixie sid
 }
 
 save_settings() {
   local name
-  for name in LAB_{NODES,FAMILY,NODE_FAMILY,CNI,PROXY,HELM_ARGS}; do
+  for name in LAB_{NODES,FAMILY,NODE_FAMILY,CNI,PROXY,HELM_ARGS,VMS,KERNEL}; do
     printf 'export %s=%q\n' "$name" "${!name}"
   done >"$LAB_DIR/settings"
 }
@@ -67,6 +68,10 @@ load_settings() {
   local extra=$PRIMARY
   [[ $LAB_CNI != ptp ]] || extra=$POD_FAMILIES
   NODE_FAMILIES=$(xargs -n1 <<<"${families[$LAB_NODE_FAMILY]} $extra" | awk '!seen[$0]++')
+
+  # How long a step may take, in seconds.
+  PATIENCE=180
+  [[ -z ${LAB_VMS:-} ]] || PATIENCE=600
 
   API_ADDRESS=${FABRIC[$PRIMARY]}1
   export DNS_ADDRESS=${SERVICES[$PRIMARY]}10

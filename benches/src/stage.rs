@@ -204,7 +204,7 @@ fn wire_routed(pod: &Pod, node: usize) -> IpAddr {
         nodes()[other].address,
         ptp(node),
     );
-    let result = lab("node", &[&nodes()[node].name, "sh", "-ec", &script]).success();
+    let result = on_node(node, &script).success();
     let result: Value = serde_json::from_str(&result).expect("ptp speaks JSON");
     let address = api::text(&result["ips"][0]["address"]).split('/').next();
     address.and_then(|address| address.parse().ok()).expect("ptp gives an address")

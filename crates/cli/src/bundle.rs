@@ -12,7 +12,7 @@ use kube::{Api, Resource, ResourceExt};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::routers::{CONCURRENT_QUESTIONS, Routers, plainly};
+use crate::routers::{CONCURRENT_QUESTIONS, Routers, node_of, plainly};
 
 const LABELS: &str = "app.kubernetes.io/name=hostlane";
 const LOG_LINES: i64 = 5000;
@@ -24,7 +24,7 @@ pub async fn collect(routers: &Routers, node: Option<String>) -> anyhow::Result<
     let ask = async |question| routers.ask_each::<Value>(nodes.clone(), &question).await;
     let mut pods = routers.system.list(&ListParams::default().labels(LABELS)).await.map_err(plainly)?.items;
     // Every replica matters to every node.
-    pods.retain(|pod| node.is_none() || !is_router(pod) || node_of(pod) == node.as_deref());
+    pods.retain(|pod| node.is_none() || !is_router(pod) || node_of(pod) == node);
     let components = stream::iter(pods).map(async |pod| (pod.name_any(), describe(routers, pod).await));
     let of_node = node.map_or_else(ListParams::default, |name| {
         ListParams::default().fields(&format!("metadata.name={name}"))
@@ -49,7 +49,7 @@ async fn describe(routers: &Routers, pod: Pod) -> Value {
     };
     let mut described = json!({"pod": pod, "log": log(false).await, "previousLog": log(true).await});
     if let Some(node) = node_of(&pod).filter(|_| is_router(&pod)) {
-        described["keeperLog"] = noted(match routers.run(node, &["keeper-log"]).await {
+        described["keeperLog"] = noted(match routers.run(&node, &["keeper-log"]).await {
             Ok(log) => Ok(log),
             Err(_) => read_beside(&routers.system, &pod).await,
         });
@@ -98,10 +98,6 @@ async fn read_beside(pods: &Api<Pod>, router: &Pod) -> anyhow::Result<String> {
 
 fn is_router(pod: &Pod) -> bool {
     pod.labels().get("app.kubernetes.io/component").is_some_and(|it| it == "router")
-}
-
-fn node_of(pod: &Pod) -> Option<&str> {
-    pod.spec.as_ref()?.node_name.as_deref()
 }
 
 fn noted(outcome: anyhow::Result<impl Serialize>) -> Value {

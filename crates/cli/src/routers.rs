@@ -174,7 +174,7 @@ async fn read(pipe: Option<impl AsyncRead + Unpin>) -> anyhow::Result<String> {
     Ok(text)
 }
 
-fn node_of(pod: &Pod) -> Option<String> {
+pub fn node_of(pod: &Pod) -> Option<String> {
     pod.spec.as_ref()?.node_name.clone()
 }
 

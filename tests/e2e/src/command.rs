@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::process::Command;
 
+use crate::cluster::nodes;
+
 use serde::Deserialize;
 
 /// How a program ended, here or in a pod. A negative status is a signal.
@@ -53,4 +55,10 @@ pub fn in_repository(path: &str) -> PathBuf {
 #[track_caller]
 pub fn lab(script: &str, arguments: &[&str]) -> Output {
     Output::of(Command::new(in_repository("tests/e2e/lab").join(script)).args(arguments))
+}
+
+/// Runs a shell script as root on one of the lab's [`nodes`].
+#[track_caller]
+pub fn on_node(node: usize, script: &str) -> Output {
+    lab("node", &[&nodes()[node].name, "sh", "-ec", script])
 }

@@ -21,7 +21,7 @@ mod wait;
 pub use agent::{ECHO, Module};
 pub use chatter::Chatter;
 pub use cluster::{Component, any_address, nodes};
-pub use command::{Output, helm, in_repository, kubectl, lab, shell};
+pub use command::{Output, helm, in_repository, kubectl, lab, on_node, shell};
 pub use compile::{compile_c, compile_go};
 pub use connection::{Accept, Connection, Counters, End, Outcome, Path, Target, assert_carried};
 pub use flood::{Flood, Reading};

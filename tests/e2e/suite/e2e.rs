@@ -23,6 +23,7 @@ mod namespace;
 mod policy;
 mod pressure;
 mod programs;
+mod reboot;
 mod release;
 mod released;
 mod restarts;

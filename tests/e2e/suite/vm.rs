@@ -1,5 +1,6 @@
 //! The lab's second node is a virtual machine, with its own kernel, systemd and cgroup v2.
 
+mod reboot;
 mod scene;
 
 use hostlane_e2e::*;
@@ -7,7 +8,7 @@ use hostlane_e2e::*;
 use crate::scene::{Scene, replace};
 
 fn on_vm(script: &str) -> String {
-    lab("node", &[&nodes()[1].name, "sh", "-ec", script]).success()
+    on_node(1, script).success()
 }
 
 #[test]
@@ -64,21 +65,8 @@ fn both_paths_and_policy_outlast_restarts_of_the_router_systemd_and_containerd()
 #[test]
 fn a_rebooted_node_returns_to_the_lane_with_policy_in_force() {
     let test = Test::exclusive();
-    let [client, stranger, server] =
-        test.pods([pod("client"), pod("stranger"), pod("server").on(1).serving(80)]);
-    let known = json!([{"from": [{"podSelector": {"matchLabels": {"pod": "client"}}}]}]);
-    test.policy("known", json!({"podSelector": {}, "ingress": known}));
-    on_vm("sync");
-    lab("reboot", &[&nodes()[1].name]).success();
-    let server = within(5 * TIMEOUT, "the server to run again", || {
-        let object = api::get(&server.api_path()).unwrap();
-        let restarted = object["status"]["containerStatuses"][0]["restartCount"] != 0;
-        check(restarted && api::is_ready(&object), &object["status"])
-            .map(|()| Pod::await_ready(&test.name, "server"))
-    });
-    client.await_path(server.at(80), Path::Lane);
-    client.assert_transfer(server.at(80), Path::Lane);
-    stranger.await_failure(server.at(80), "ETIMEDOUT");
+    // A power cut loses what the machine has not written, such as its images.
+    reboot::assert_returns(&test, 5 * TIMEOUT, || drop(on_vm("sync")));
 }
 
 #[test]

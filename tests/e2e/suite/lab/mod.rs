@@ -11,10 +11,6 @@ use hostlane_e2e::*;
 
 use crate::scene::{Scene, replace};
 
-fn on_node(node: usize, script: &str) -> Output {
-    lab("node", &[&nodes()[node].name, "sh", "-ec", script])
-}
-
 #[test]
 fn cnitool_adds_checks_and_deletes() {
     let test = Test::start();
@@ -95,22 +91,7 @@ fn a_full_disk_costs_running_pods_nothing() {
 #[test]
 fn a_rebooted_node_reclaims_its_addresses_and_returns_to_the_lane_with_policy_in_force() {
     let test = Test::exclusive();
-    let [client, stranger, server] =
-        test.pods([pod("client"), pod("stranger"), pod("server").on(1).serving(80)]);
-    let known = json!([{"from": [{"podSelector": {"matchLabels": {"pod": "client"}}}]}]);
-    test.policy("known", json!({"podSelector": {}, "ingress": known}));
-    client.await_path(server.at(80), Path::Lane);
-
-    lab("reboot", &[&nodes()[1].name]).success();
-    let server = within(2 * TIMEOUT, "the server to run again", || {
-        let object = api::get(&server.api_path()).unwrap();
-        let restarted = object["status"]["containerStatuses"][0]["restartCount"] != 0;
-        check(restarted && api::is_ready(&object), &object["status"])
-            .map(|()| Pod::await_ready(&test.name, "server"))
-    });
-    client.await_path(server.at(80), Path::Lane);
-    client.assert_transfer(server.at(80), Path::Lane);
-    stranger.await_failure(server.at(80), "ETIMEDOUT");
+    crate::reboot::assert_returns(&test, 2 * TIMEOUT, || ());
     eventually("one record per pod", || {
         let pods = api::list(&format!("/api/v1/pods?fieldSelector=spec.nodeName={}", nodes()[1].name));
         let wired = pods.iter().filter(|pod| pod["spec"]["hostNetwork"] != true).count();

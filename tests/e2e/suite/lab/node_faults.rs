@@ -2,7 +2,6 @@
 
 use hostlane_e2e::*;
 
-use super::on_node;
 use crate::scene::{Scene, replace};
 use crate::uninstall::{await_objects, roll_back, uninstall};
 

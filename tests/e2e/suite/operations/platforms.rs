@@ -7,13 +7,13 @@ use crate::faults::assert_check_fails;
 
 const PREFLIGHT: &str = "check --image hostlane.test/hostlane:dev";
 
-fn on_node(script: &str) -> String {
-    lab("node", &[&nodes()[1].name, "sh", "-ec", script]).success()
+fn on_second(script: &str) -> String {
+    on_node(1, script).success()
 }
 
 fn change_node(change: &str, undo: &'static str) -> Undo<'static> {
-    on_node(change);
-    Undo::by(move || drop(on_node(undo)))
+    on_second(change);
+    Undo::by(move || drop(on_second(undo)))
 }
 
 fn restart_router() {
@@ -76,18 +76,21 @@ fn pods_run_with_host_ports_on_a_node_with_no_plugins_and_a_newer_nfts_ruleset()
         "nft 'add table inet newer; add set inet newer s { typeof ip saddr . tcp dport; comment \"new\"; }'",
     );
     let _table = Undo::by(|| drop(shell.sh("nft delete table inet newer")));
-    on_node("rm /opt/cni/bin/*");
+    on_second("rm /opt/cni/bin/*");
     restart_router();
     let port = json!({"ports": [{"containerPort": 80, "hostPort": 8080}]});
     let [client, server] = test.pods([pod("client"), pod("server").on(1).serving(80).container(port)]);
     client.await_path(server.at(80), Path::Lane);
     client.await_path((nodes()[1].address, 8080).into(), Path::Overlay);
-    assert_eq!(on_node("jq -c .cniVersions /etc/cni/net.d/10-hostlane.conflist"), "[\"0.4.0\",\"1.1.0\"]\n");
+    assert_eq!(
+        on_second("jq -c .cniVersions /etc/cni/net.d/10-hostlane.conflist"),
+        "[\"0.4.0\",\"1.1.0\"]\n"
+    );
 
     let own = "/opt/cni/bin/loopback";
-    let sum = on_node(&format!("echo own >>{own}; cksum {own}"));
+    let sum = on_second(&format!("echo own >>{own}; cksum {own}"));
     restart_router();
-    assert_eq!(on_node(&format!("cksum {own}")), sum, "the node's own plugin was replaced");
+    assert_eq!(on_second(&format!("cksum {own}")), sum, "the node's own plugin was replaced");
 }
 
 #[test]
@@ -132,20 +135,20 @@ fn a_pod_is_found_by_its_name_and_its_namespace_wherever_that_is() {
             "CNI_COMMAND={verb} CNI_CONTAINERID=c CNI_IFNAME=eth0 CNI_NETNS={netns} CNI_ARGS='{names}'"
         );
         let entry = r#"jq '.plugins[0] + {cniVersion, name}' /etc/cni/net.d/10-hostlane.conflist"#;
-        on_node(&format!("{entry} | {call} /opt/cni/bin/hostlane"))
+        on_second(&format!("{entry} | {call} /opt/cni/bin/hostlane"))
     };
-    on_node(&format!("touch {netns}; unshare --net={netns} true"));
-    let _remove = Undo::by(|| drop((cni("DEL"), on_node(&format!("umount {netns}; rm {netns}")))));
+    on_second(&format!("touch {netns}; unshare --net={netns} true"));
+    let _remove = Undo::by(|| drop((cni("DEL"), on_second(&format!("umount {netns}; rm {netns}")))));
     cni("ADD");
     restart_router();
     let dial = format!(
         "nsenter --net={netns} timeout 2 bash -c ': >/dev/tcp/{}/80' && echo yes || :",
         server.address()
     );
-    eventually("a connection", || check(on_node(&dial) == "yes\n", "there is none"));
+    eventually("a connection", || check(on_second(&dial) == "yes\n", "there is none"));
     let others = json!({"matchExpressions": [{"key": "pod", "operator": "NotIn", "values": ["server"]}]});
     test.policy("none", json!({"podSelector": others, "policyTypes": ["Egress"]}));
-    eventually("the pod's policy to hold", || check(on_node(&dial).is_empty(), "it connects"));
+    eventually("the pod's policy to hold", || check(on_second(&dial).is_empty(), "it connects"));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 """Clients that keep connecting to the echo server, and keep every connection until it is ended for them."""
 
+import contextlib
 import socket
 import threading
 import time
@@ -9,6 +10,8 @@ import echo
 
 CLIENTS = 3
 MOST_OPEN = 300
+# A listener whose connections all carry less may be left to the overlay for a minute.
+NOT_SHORT = bytes(9000)
 
 stopping = threading.Event()
 alive: dict[socket.socket, bool] = {}
@@ -18,10 +21,10 @@ failed_at = [0.0] * CLIENTS
 def await_end(connection: socket.socket) -> None:
     with connection:
         connection.settimeout(None)
-        try:
-            connection.recv(1)
-        except OSError:
-            pass
+        with contextlib.suppress(OSError):
+            connection.sendall(NOT_SHORT)
+            while connection.recv(len(NOT_SHORT)):
+                pass
         del alive[connection]
 
 
@@ -44,7 +47,16 @@ def start(target: dict[str, Any]) -> None:
 
 
 def await_open(lane: bool, seconds: float) -> bool:
-    return echo.wait_for(lambda: lane in list(alive.values()), seconds)
+    def is_open() -> bool:
+        held = dict(alive)
+        # While the router is late, the overlay's connections can take all the room.
+        if len(held) >= MOST_OPEN and lane not in held.values():
+            for connection in held:
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+        return lane in held.values()
+
+    return echo.wait_for(is_open, seconds)
 
 
 def await_shut_out(seconds: float) -> list[bool]:

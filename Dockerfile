@@ -2,17 +2,20 @@ ARG GO_IMAGE=docker.io/library/golang:1.25-bookworm
 ARG RUST_IMAGE=docker.io/library/rust:1.95-bookworm
 
 # The CNI project's loopback and portmap, for nodes that lack them.
-FROM $GO_IMAGE AS plugins
+FROM --platform=$BUILDPLATFORM $GO_IMAGE AS plugins
+ARG TARGETARCH
 COPY scripts scripts
 RUN HOSTLANE_CACHE=/tools scripts/setup plugins
 
-FROM $RUST_IMAGE AS build
+FROM --platform=$BUILDPLATFORM $RUST_IMAGE AS build
+ARG TARGETARCH
+ENV HOSTLANE_CACHE=/tools
 WORKDIR /src
 COPY scripts scripts
 RUN scripts/setup build
-COPY --from=plugins /tools/bin /usr/local/bin
+COPY --from=plugins /tools/bin /tools/bin
 COPY . .
-RUN make build && deploy/image/layout /image
+RUN --mount=type=cache,target=/src/target make payload && deploy/image/layout /image
 
 # Only hostlane's programs and the libraries that they load.
 FROM scratch

@@ -6,7 +6,7 @@ CHART := deploy/helm/hostlane
 LAB := tests/e2e/lab
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 export HOSTLANE_PROFILE ?= release
-test test-unit test-e2e test-lab-faults test-families test-upgrade test-operations test-kernel: HOSTLANE_PROFILE := quick
+test test-unit test-e2e test-lab-faults test-families test-upgrade test-operations test-kernel e2e-kind: HOSTLANE_PROFILE := quick
 # One selection of packages everywhere, so that dependencies are compiled once for each profile.
 WORKSPACE = --locked --profile $(HOSTLANE_PROFILE) --workspace
 # Runs a command with the tools that scripts/setup installed.
@@ -14,22 +14,27 @@ TOOLS := scripts/with-tools
 # Downloads overlap with compiling. Cargo is not told of make's job slots: it would keep to them.
 TOGETHER := $(MAKE) --no-print-directory -j 4
 CARGO := MAKEFLAGS= cargo
+# TARGETARCH, amd64 or arm64, cross-compiles.
+CPU := $(filter-out $(shell uname -m),$(subst amd64,x86_64,$(subst arm64,aarch64,$(TARGETARCH))))
+CROSS := $(if $(CPU),--target $(CPU)-unknown-linux-gnu --config 'target.$(CPU)-unknown-linux-gnu.linker="$(CPU)-linux-gnu-gcc"')
 
 # $(call suite,NAME,FLAGS): compiles a suite of tests/e2e, and runs it on a lab of the same name.
 suite = $(CARGO) test $(WORKSPACE) --test $(1) --no-run && \
 	MAKEFLAGS= LAB_NAME=$${LAB_NAME:-$(1)} $(LAB)/with cargo test $(WORKSPACE) --offline --test $(1) -- $(2) $(ARGS)
 
-.PHONY: help build packages lab-tools lab-runtime lab-ready lab-up lab-reload lab-down \
-	demo bench test test-unit test-e2e test-lab-faults test-families test-upgrade test-apps test-endurance test-operations test-vm test-kernel \
+.PHONY: help build payload packages lab-tools lab-runtime lab-ready lab-up lab-reload lab-down \
+	demo bench test test-unit test-e2e test-lab-faults test-families test-upgrade test-apps test-endurance test-operations test-vm test-arm64 test-kernel \
 	fuzz e2e-kind lint manifests image chart
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
 
-build: ## Compile the programs and the shim
+build: BINS := --bins ## Compile the programs and the shim
+payload: BINS := $(addprefix --bin hostlane-,router controller cni keeper launch) ## Compile only what the image holds
+build payload:
 	@scripts/setup build
-	$(CARGO) build $(WORKSPACE) --bins
-	$(CARGO) build --locked --profile freestanding --package hostlane-shim
+	$(CARGO) build $(WORKSPACE) $(BINS) $(CROSS)
+	$(CARGO) build --locked --profile freestanding --package hostlane-shim $(CROSS)
 
 demo: lab-ready ## Compare host network, overlay and lane on a two-node cluster
 	@LAB_NAME=$${LAB_NAME:-demo} $(LAB)/with $(TARGET)/$(HOSTLANE_PROFILE)/hostlane-bench demo
@@ -79,6 +84,10 @@ test-vm: lab-ready ## Run the main tests beside a Debian node under QEMU, on the
 	export LAB_VMS=node2 LAB_KERNEL=bookworm; $(call suite,vm,--test-threads 1)
 	export LAB_VMS=node2 LAB_KERNEL=sid LAB_PROXY=nftables; $(call suite,vm,--test-threads 1)
 
+test-arm64: lab-ready ## Run the socket cases on an arm64 node under QEMU
+	$(MAKE) --no-print-directory payload TARGETARCH=arm64
+	export LAB_VMS=node1 LAB_VM_ARCH=arm64; $(call suite,e2e,--test-threads 1 sockets::every_case sockets::the_shim)
+
 test-kernel: packages ## Run the guard's and the shortcut's tests on Linux 6.1, under QEMU
 	$(CARGO) test $(WORKSPACE) --no-run --message-format json-render-diagnostics >$(TARGET)/tests.json
 	$(LAB)/vm/run sh -ec 'for test; do "$$test"; done' - $$(jq -r \
@@ -126,8 +135,8 @@ manifests: ## Render the chart as plain manifests
 	@scripts/setup helm
 	@scripts/render-manifests .
 
-image: ## Build the container image with Docker, named IMAGE
-	$(DOCKER) build --tag $(IMAGE) .
+image: ## Build the container image with Docker, named IMAGE, for TARGETARCH
+	$(DOCKER) build --tag $(IMAGE) $(TARGETARCH:%=--platform linux/%) $(ARGS) .
 
 chart: ## Package the chart into dist/
 	@scripts/setup helm

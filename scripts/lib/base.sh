@@ -46,3 +46,27 @@ architecture() {
     *) die "unsupported architecture $(uname -m)" ;;
   esac
 }
+
+# What is built for, as in a Dockerfile.
+export TARGETARCH=${TARGETARCH:-$(architecture)}
+is_cross() { [[ $TARGETARCH != "$(architecture)" ]]; }
+
+# The target as the kernel, compilers and QEMU spell it.
+target_cpu() {
+  case $TARGETARCH in
+    amd64) echo x86_64 ;;
+    arm64) echo aarch64 ;;
+    *) die "TARGETARCH must be amd64 or arm64, not '$TARGETARCH'" ;;
+  esac
+}
+
+# Where the target's tools are installed. The layout is Go's.
+target_bin() { if is_cross; then echo "$CACHE/bin/linux_$TARGETARCH"; else echo "$CACHE/bin"; fi; }
+
+# target_tools NAME...: prints the path of each, and fails if one is missing.
+target_tools() {
+  local name
+  for name in "$@"; do
+    if is_cross; then command -v "$(target_bin)/$name"; else command -v "$name"; fi || return
+  done
+}

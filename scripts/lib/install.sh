@@ -42,6 +42,16 @@ from_deb() (
   done
 )
 
+# from_debian PACKAGE PROGRAM PATH: takes one of the target's programs from Debian, whatever this machine runs.
+from_debian() (
+  local root
+  say "Unpacking $2 from Debian"
+  root=$(mktemp -d)
+  trap 'rm -rf --one-file-system "$root"' EXIT
+  unpack_debian "$root" "$1"
+  install -D "$(find "$root/usr" -type f -name "$2" -perm -u+x -print -quit)" "$3"
+)
+
 conda_client() { command -v micromamba || command -v mamba || command -v conda; }
 
 # from_conda PACKAGE=VERSION PROGRAM...: fails if there is no conda client or no such package.
@@ -56,14 +66,30 @@ from_conda() {
   for program in "$@"; do ln -sf "$prefix/bin/$program" "$CACHE/bin/"; done
 }
 
-# from_go PACKAGE@VERSION...: fails if there is no Go toolchain. All packages are of one module.
+# from_go PACKAGE[@VERSION]...: fails if there is no Go toolchain. All packages are of one module.
 from_go() {
   has go || return 1
   say "Building ${*##*/}"
   # The tags drop containerd's unused snapshotters, and leaving out debug data shortens the build.
-  CGO_ENABLED=0 GOBIN=$CACHE/bin go install -trimpath -tags no_btrfs,no_devmapper,no_zfs \
-    -gcflags=all=-dwarf=false -ldflags='-s -w' "$@" 2> >(grep -v '^go: downloading' >&2)
+  CGO_ENABLED=0 GOARCH=$TARGETARCH GOMODCACHE=$(go env GOMODCACHE) GOPATH=$CACHE GOBIN='' \
+    go install -trimpath -tags no_btrfs,no_devmapper,no_zfs -gcflags=all=-dwarf=false -ldflags="-s -w ${LDFLAGS_GO:-}" \
+    "$@" 2> >(grep -v '^go: downloading' >&2)
 }
+
+# from_kubernetes VERSION PROGRAM...: its go.mod points at folders that the module lacks, so one of ours stands in.
+from_kubernetes() (
+  local version=$1 folder replacements
+  shift
+  has go || return 1
+  folder=$(mktemp -d)
+  trap 'rm -rf "$folder"' EXIT
+  cd "$folder" && go mod init node 2>/dev/null || return 1
+  mapfile -t replacements < <(sed -n "s|^\s*\(\S*\) => ./staging.*|-replace=\1=\1@v0.${version#1.}|p" \
+    "$(go mod download -json "k8s.io/kubernetes@v$version" | jq -r .GoMod)")
+  go mod edit "-require=k8s.io/kubernetes@v$version" "${replacements[@]}"
+  GOFLAGS=-mod=mod LDFLAGS_GO="-X k8s.io/component-base/version.gitVersion=v$version" \
+    from_go "${@/#/k8s.io/kubernetes/cmd/}"
+)
 
 # from_release URL PROGRAM...: takes programs from their makers' release, a .tgz or the bare program.
 from_release() (
@@ -79,7 +105,7 @@ from_release() (
     *) mv "$folder/download" "$folder/$1" ;;
   esac
   for program in "$@"; do
-    install "$(find "$folder" -type f -name "$program" -print -quit)" "$CACHE/bin/$program"
+    install -D "$(find "$folder" -type f -name "$program" -print -quit)" "$(target_bin)/$program"
   done
 )
 

@@ -7,17 +7,17 @@ use futures::{StreamExt, stream};
 use hostlane_model::paths::RUN_DIR;
 use hostlane_model::report::{Filter, Question};
 use k8s_openapi::api::core::v1::{Event, Node, Pod};
-use kube::api::{DeleteParams, ListParams, LogParams, PostParams};
+use kube::api::{ListParams, LogParams};
 use kube::{Api, Resource, ResourceExt};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
+use crate::errand;
 use crate::routers::{CONCURRENT_QUESTIONS, Routers, node_of, plainly};
 
 const LABELS: &str = "app.kubernetes.io/name=hostlane";
 const LOG_LINES: i64 = 5000;
-const READER_POLL: Duration = Duration::from_millis(500);
-const READER_SECONDS: u64 = 30;
+const READER_TIME: Duration = Duration::from_secs(30);
 
 pub async fn collect(routers: &Routers, node: Option<String>) -> anyhow::Result<Value> {
     let (nodes, all) = (routers.machines(node.clone()).await, Filter::default);
@@ -65,12 +65,7 @@ async fn read_beside(pods: &Api<Pod>, router: &Pod) -> anyhow::Result<String> {
         "metadata": {"generateName": "hostlane-bundle-", "ownerReferences": [router.owner_ref(&())]},
         "spec": {
             "nodeName": spec.node_name,
-            "hostNetwork": true,
-            "tolerations": [{"operator": "Exists"}],
             "imagePullSecrets": spec.image_pull_secrets,
-            "automountServiceAccountToken": false,
-            "restartPolicy": "Never",
-            "activeDeadlineSeconds": READER_SECONDS,
             "containers": [{
                 "name": "reader",
                 "image": container.image,
@@ -81,19 +76,7 @@ async fn read_beside(pods: &Api<Pod>, router: &Pod) -> anyhow::Result<String> {
             "volumes": [{"name": "run", "hostPath": {"path": RUN_DIR}}],
         },
     }))?;
-    let name = pods.create(&PostParams::default(), &reader).await.map_err(plainly)?.name_any();
-    let read = async {
-        while !matches!(
-            pods.get(&name).await?.status.and_then(|it| it.phase).as_deref(),
-            Some("Succeeded" | "Failed")
-        ) {
-            tokio::time::sleep(READER_POLL).await;
-        }
-        pods.logs(&name, &LogParams::default()).await
-    };
-    let log = tokio::time::timeout(Duration::from_secs(READER_SECONDS), read).await;
-    pods.delete(&name, &DeleteParams::default().grace_period(0)).await.map_err(plainly)?;
-    log.context("no pod can be run on the node")?.map_err(plainly)
+    errand::run(pods, reader, READER_TIME).await
 }
 
 fn is_router(pod: &Pod) -> bool {

@@ -4,6 +4,7 @@ mod arguments;
 mod bundle;
 mod cluster;
 mod drain;
+mod errand;
 mod explain;
 mod names;
 mod preflight;

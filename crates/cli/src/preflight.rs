@@ -3,22 +3,21 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
 use hostlane_model::linux::{self, Version};
 use hostlane_model::report::Check;
 use hostlane_model::report::Outcome::{Fail, Warn};
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::api::{DeleteParams, ListParams, LogParams, PostParams};
+use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use serde_json::json;
-use tokio::time::{Instant, sleep};
 
+use crate::errand;
 use crate::routers::{CONCURRENT_QUESTIONS, Listing, MACHINE_LABELS, Routers, checked, plainly};
 
 /// Enough to pull the image.
 const POD_TIME: Duration = Duration::from_secs(120);
-const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub async fn run(cluster: &Routers, only: Option<String>, image: Option<&str>) -> Result<Listing<Check>> {
     let api = Api::<Node>::all(cluster.client.clone());
@@ -85,12 +84,7 @@ async fn look_inside(pods: &Api<Pod>, node: &str, image: &str) -> Result<Vec<Che
         "metadata": {"generateName": "hostlane-preflight-"},
         "spec": {
             "nodeName": node,
-            "hostNetwork": true,
             "hostPID": true,
-            "restartPolicy": "Never",
-            "automountServiceAccountToken": false,
-            "activeDeadlineSeconds": POD_TIME.as_secs(),
-            "tolerations": [{"operator": "Exists"}],
             "containers": [{
                 "name": "preflight",
                 "image": image,
@@ -100,27 +94,6 @@ async fn look_inside(pods: &Api<Pod>, node: &str, image: &str) -> Result<Vec<Che
             }],
         },
     }))?;
-    let created = pods.create(&PostParams::default(), &pod).await.map_err(plainly);
-    let name = created.context("creating a privileged pod")?.name_any();
-    let checks = outcome(pods, &name).await;
-    pods.delete(&name, &DeleteParams::default().grace_period(0)).await.map_err(plainly)?;
-    checks
-}
-
-async fn outcome(pods: &Api<Pod>, name: &str) -> Result<Vec<Check>> {
-    let deadline = Instant::now() + POD_TIME;
-    loop {
-        let status = pods.get(name).await.map_err(plainly)?.status.unwrap_or_default();
-        let state = status.container_statuses.and_then(|mut all| all.pop()?.state).unwrap_or_default();
-        if state.terminated.is_some() {
-            let log = pods.logs(name, &LogParams::default()).await.map_err(plainly)?;
-            return serde_json::from_str(&log).ok().with_context(|| log.trim().to_owned());
-        }
-        // A container that waits with a message has failed to start.
-        if let Some(cause) = state.waiting.and_then(|it| it.message).or(status.message) {
-            bail!("its pod did not start: {cause}");
-        }
-        anyhow::ensure!(Instant::now() < deadline, "its pod did not start within {POD_TIME:?}");
-        sleep(POLL_INTERVAL).await;
-    }
+    let log = errand::run(pods, pod, POD_TIME).await?;
+    serde_json::from_str(&log).ok().with_context(|| log.trim().to_owned())
 }

@@ -95,15 +95,10 @@ pub fn leave_container() -> io::Result<()> {
 }
 
 /// The processes in the keeper's cgroup: the keeper, and any predecessor that still relays.
-pub fn keepers() -> io::Result<Vec<i32>> {
-    let unified = hierarchies()?.into_iter().find(|hierarchy| hierarchy.unified);
-    let members = unified.and_then(|it| fs::read_to_string(it.root.join(CGROUP).join("cgroup.procs")).ok());
-    Ok(members
-        .unwrap_or_default()
-        .lines()
-        .filter_map(|pid| pid.parse().ok())
-        .filter(|pid| *pid > 1)
-        .collect())
+pub fn keepers() -> Vec<i32> {
+    let members =
+        unified_cgroups().and_then(|root| fs::read_to_string(root.join(CGROUP).join("cgroup.procs")));
+    members.unwrap_or_default().lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid > 1).collect()
 }
 
 pub fn unified_cgroups() -> io::Result<PathBuf> {
@@ -115,9 +110,13 @@ pub fn pins() -> PathBuf {
     on_node(BPFFS).join("hostlane")
 }
 
-/// An absolute path of the node's.
-pub fn on_node(path: &str) -> PathBuf {
-    PathBuf::from(format!("{ROOT}{path}"))
+/// An absolute path of the node's. Its /var/run is an absolute link, which would lead back into the container.
+pub fn on_node(path: impl AsRef<Path>) -> PathBuf {
+    let path = path.as_ref();
+    match path.strip_prefix("/var/run") {
+        Ok(rest) => Path::new(ROOT).join("run").join(rest),
+        Err(_) => Path::new(ROOT).join(path.strip_prefix("/").unwrap_or(path)),
+    }
 }
 
 fn enter_mounts() -> io::Result<()> {

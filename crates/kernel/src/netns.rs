@@ -60,12 +60,7 @@ pub(crate) fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send
     })
 }
 
-/// Runtimes keep namespaces in several places. /var/run is an absolute link, which would lead back into the container.
+/// Runtimes keep namespaces in several places.
 fn on_node(path: &Path) -> PathBuf {
-    let root = Path::new(host::ROOT);
-    match (path.strip_prefix("/var/run"), path.strip_prefix("/")) {
-        (Ok(rest), _) => root.join("run").join(rest),
-        (_, Ok(rest)) if !rest.starts_with("proc") => root.join(rest),
-        _ => path.into(),
-    }
+    if path.starts_with("/proc") || path.is_relative() { path.into() } else { host::on_node(path) }
 }

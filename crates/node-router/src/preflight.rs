@@ -53,7 +53,7 @@ pub fn run(config: &Config) -> Result<Vec<Check>> {
         Warn,
         (!values.is_empty()).then(|| format!("install with {values}")),
     );
-    let [_, networks, nri] = paths.map(|path| on_node(&path.replace("/var/run/", "/run/")));
+    let [_, networks, nri] = paths.map(on_node);
     check("network", "no other plugin comes before hostlane", Fail, platform::rival_network(&networks));
     check("proxy", "kube-proxy is not in IPVS mode", Fail, platform::ipvs());
     let dropped = [false, true].into_iter().find_map(platform::legacy_forwarding);

@@ -34,7 +34,7 @@ pub async fn run(Options { dry_run, cni }: Options) -> Result<()> {
             outcome => outcome.with_context(|| format!("cannot write to {}", folder.display())),
         });
     }
-    let socket = host::on_node(&Paths::default().node_socket().to_string_lossy());
+    let socket = host::on_node(Paths::default().node_socket());
     ensure!(UnixStream::connect(socket).is_err(), "a router is running on this node");
     let outcomes = [
         install::remove(&cni),

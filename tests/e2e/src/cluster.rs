@@ -12,6 +12,8 @@ use crate::wait::{check, within};
 pub struct Node {
     pub name: String,
     pub address: IpAddr,
+    /// As compilers spell it.
+    pub cpu: &'static str,
     /// One per family, the cluster's primary family first.
     pub pod_subnets: Vec<String>,
 }
@@ -39,6 +41,7 @@ fn describe(node: &Value) -> Node {
     Node {
         name: text(&node["metadata"]["name"]).to_owned(),
         address: internal.and_then(|entry| text(&entry["address"]).parse().ok()).expect("an InternalIP"),
+        cpu: if node["status"]["nodeInfo"]["architecture"] == "arm64" { "aarch64" } else { "x86_64" },
         pod_subnets: items(&node["spec"]["podCIDRs"]).iter().map(|subnet| text(subnet).to_owned()).collect(),
     }
 }

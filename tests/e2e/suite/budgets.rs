@@ -2,8 +2,7 @@
 
 use hostlane_e2e::*;
 
-pub static HOSTILE: Module =
-    Module { name: "hostile", source: include_str!("hostile.py"), imports: &[&ECHO] };
+use crate::hostile::HOSTILE;
 
 /// For a cluster on which a pod may buffer 1 MiB. `server` echoes on port 80.
 pub fn hoard(test: &Test, server: &Pod) {

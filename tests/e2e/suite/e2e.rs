@@ -12,6 +12,7 @@ mod explaining;
 mod families;
 mod faults;
 mod filters;
+mod hostile;
 mod inspection;
 mod keeper;
 mod lab;
@@ -36,6 +37,8 @@ mod sockets;
 mod tenants;
 mod uninstall;
 mod unnoticed;
+
+const HOSTILE_NODE: usize = 0;
 
 /// Picks this suite's count for a test that `endurance` repeats at length.
 const fn scale(quick: usize, _long: usize) -> usize {

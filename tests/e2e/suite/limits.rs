@@ -119,6 +119,12 @@ fn a_pod_whose_limit_cannot_be_enforced_on_the_lane_is_limited_on_the_overlay() 
     await_rate(&flood, 20.0);
     flood.into_iter().for_each(Flood::stop);
 
+    assert_eq!(test.ask("pods client")["items"][0]["reason"], "limit");
+    client.annotate(EGRESS, None);
+    client.await_path(server.at(80), Path::Lane);
+    client.annotate(EGRESS, Some("20M"));
+    client.await_path(server.at(80), Path::Overlay);
+
     drop(obstacle);
     client.annotate(EGRESS, Some("30M"));
     client.await_path(server.at(80), Path::Lane);

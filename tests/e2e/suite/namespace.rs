@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use hostlane_e2e::*;
 
-use crate::budgets::HOSTILE;
+use crate::hostile::HOSTILE;
 
 /// Borrows a host socket, and does to the link `lane` all that NET_ADMIN allows through it.
 const DEBUGGER: &str = "import fcntl, socket, struct

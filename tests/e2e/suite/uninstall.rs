@@ -3,7 +3,7 @@
 use hostlane_e2e::cluster::system_namespace;
 use hostlane_e2e::*;
 
-use crate::budgets::HOSTILE;
+use crate::hostile::HOSTILE;
 use crate::scene::Scene;
 
 /// Everything on a node that bears our name.

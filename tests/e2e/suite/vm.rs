@@ -1,11 +1,16 @@
 //! The lab's second node is a virtual machine, with its own kernel, systemd and cgroup v2.
 
+mod hostile;
+#[path = "lab/isolation.rs"]
+mod isolation;
 mod reboot;
 mod scene;
 
 use hostlane_e2e::*;
 
 use crate::scene::{Scene, replace};
+
+const HOSTILE_NODE: usize = 1;
 
 fn on_vm(script: &str) -> String {
     on_node(1, script).success()

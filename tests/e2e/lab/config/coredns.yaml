@@ -40,6 +40,7 @@ spec:
     spec:
       serviceAccountName: coredns
       dnsPolicy: Default
+      nodeSelector: {kubernetes.io/arch: $TARGETARCH}
       terminationGracePeriodSeconds: 1
       containers:
         - name: coredns

@@ -24,6 +24,7 @@ start_machine() {
 }
 
 is_virtual() { [[ " ${LAB_VMS:-} " == *" $1 "* ]]; }
+architecture_of() { if is_virtual "$1"; then echo "$LAB_VM_ARCH"; else architecture; fi; }
 
 start_node() {
   if is_virtual "$1"; then

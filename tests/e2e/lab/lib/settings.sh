@@ -36,17 +36,19 @@ one_of() {
 choose_settings() {
   : "${LAB_NODES:=2}" "${LAB_FAMILY:=ipv4}" "${LAB_NODE_FAMILY:=$LAB_FAMILY}"
   : "${LAB_CNI:=hostlane}" "${LAB_PROXY:=iptables}" "${LAB_HELM_ARGS:=}" "${LAB_VMS:=}" "${LAB_KERNEL:=bookworm}"
+  : "${LAB_VM_ARCH:=$(architecture)}"
   one_of LAB_NODES {1..9}
   one_of LAB_FAMILY ipv4 ipv6 dual
   one_of LAB_NODE_FAMILY ipv4 ipv6 dual
   one_of LAB_CNI hostlane ptp none
   one_of LAB_PROXY iptables nftables
   one_of LAB_KERNEL bookworm trixie sid
+  one_of LAB_VM_ARCH amd64 arm64
 }
 
 save_settings() {
   local name
-  for name in LAB_{NODES,FAMILY,NODE_FAMILY,CNI,PROXY,HELM_ARGS,VMS,KERNEL}; do
+  for name in LAB_{NODES,FAMILY,NODE_FAMILY,CNI,PROXY,HELM_ARGS,VMS,KERNEL,VM_ARCH}; do
     printf 'export %s=%q\n' "$name" "${!name}"
   done >"$LAB_DIR/settings"
 }

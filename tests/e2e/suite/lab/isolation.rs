@@ -4,7 +4,8 @@ use std::net::IpAddr;
 
 use hostlane_e2e::*;
 
-use crate::budgets::HOSTILE;
+use crate::HOSTILE_NODE as HERE;
+use crate::hostile::HOSTILE;
 use crate::scene::replace;
 
 const NODE_PORT: u16 = 18080;
@@ -26,8 +27,12 @@ fn assert_stopped_by(remove: impl FnOnce(), attempts: &[Attempt]) {
 #[test]
 fn a_pod_gains_nothing_from_its_host_sockets_until_the_guard_is_taken_apart() {
     let test = Test::exclusive();
-    let [hostile, private, server, node] =
-        test.pods([pod("hostile"), pod("private"), pod("server").on(1), node_shell(0)]);
+    let [hostile, private, server, node] = test.pods([
+        pod("hostile").on(HERE),
+        pod("private").on(HERE),
+        pod("server").on(1 - HERE),
+        node_shell(HERE),
+    ]);
     assert!(hostile.address().is_ipv4(), "this test needs a lab with IPv4 pods");
     test.policy("closed", json!({"podSelector": {"matchLabels": {"pod": "private"}}}));
     let lane = node.in_lane();
@@ -73,7 +78,7 @@ fn a_pod_gains_nothing_from_its_host_sockets_until_the_guard_is_taken_apart() {
     let loopback = IpAddr::from([127, 0, 0, 1]);
     assert_stopped_by(|| remove("dial4"), &[("reach the lane's loopback", &|| reaches(loopback, LANE_PORT))]);
     // With nothing left of the guard, the namespace still holds.
-    for (host, port) in [(loopback, NODE_PORT), (nodes()[0].address, NODE_PORT), (private.address(), 80)] {
+    for (host, port) in [(loopback, NODE_PORT), (nodes()[HERE].address, NODE_PORT), (private.address(), 80)] {
         assert!(!reaches(host, port), "the pod reached {host}:{port}");
     }
 }
@@ -81,8 +86,12 @@ fn a_pod_gains_nothing_from_its_host_sockets_until_the_guard_is_taken_apart() {
 #[test]
 fn a_pod_with_net_raw_cannot_pose_as_another_until_the_firewall_is_taken_apart() {
     let test = Test::exclusive();
-    let [hostile, trusted, server, node] =
-        test.pods([pod("hostile"), pod("trusted"), pod("server"), node_shell(0)]);
+    let [hostile, trusted, server, node] = test.pods([
+        pod("hostile").on(HERE),
+        pod("trusted").on(HERE),
+        pod("server").on(HERE),
+        node_shell(HERE),
+    ]);
     assert!(hostile.address().is_ipv4(), "this test needs a lab with IPv4 pods");
     server.serve(80);
     let arrivals = || server.call::<usize>(&ECHO, "count_arrivals", json!({}));

@@ -53,6 +53,8 @@ fn a_firewall_between_the_nodes() {
     assert_check_fails(&test, 1, "tunnel", "overlay.mtu");
     let _lowered = Release::change("overlay.mtu=1350");
     prometheus.await_calm(&test);
+    let [client, server] = test.pods([pod("client").path(Path::Overlay), pod("server").on(1).serving(80)]);
+    client.assert_transfer(server.at(80), Path::Overlay);
     // Or the rollout back to the full MTU would halt.
     drop(narrow);
 }

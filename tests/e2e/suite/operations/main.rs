@@ -4,4 +4,5 @@ mod authority;
 mod faults;
 mod platforms;
 mod prometheus;
+mod remedies;
 mod rollouts;

@@ -1,5 +1,6 @@
 //! A program cannot tell the lane from the overlay by its socket calls.
 
+use std::env::consts::ARCH;
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -65,22 +66,28 @@ impl Stage {
     }
 }
 
-fn compile(compiler: &str, flags: &str, sources: &[&str]) -> Vec<u8> {
+/// For the subject's node.
+fn compile(libc: &str, flags: &str, sources: &[&str]) -> Vec<u8> {
     let paths: Vec<_> = sources.iter().map(|source| format!("tests/e2e/suite/sockets/{source}")).collect();
-    compile_c(compiler, flags, &paths)
+    let compiler = match (nodes()[0].cpu, libc) {
+        (ARCH, "gnu") => "cc".into(),
+        (ARCH, _) => format!("{libc}-gcc"),
+        (cpu, _) => format!("{cpu}-linux-{libc}-gcc"),
+    };
+    compile_c(&compiler, flags, &paths)
 }
 
 fn cases_for_glibc() -> Vec<u8> {
-    compile("cc", "-pthread -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 -D_FILE_OFFSET_BITS=64", &CASES)
+    compile("gnu", "-pthread -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 -D_FILE_OFFSET_BITS=64", &CASES)
 }
 
 /// The overlay's run shows that the cases expect what Linux does.
 #[test]
 fn every_case_holds_on_both_paths_under_glibc_and_musl() {
-    let loader = format!("/lib/ld-musl-{}.so.1", std::env::consts::ARCH);
+    let loader = format!("/lib/ld-musl-{}.so.1", nodes()[0].cpu);
     let files = [
         ("/tmp/glibc", cases_for_glibc()),
-        ("/tmp/musl", compile("musl-gcc", "-pthread", &CASES)),
+        ("/tmp/musl", compile("musl", "-pthread", &CASES)),
         (&loader, fs::read(&loader).unwrap()),
     ];
     let test = Test::start();
@@ -98,7 +105,7 @@ fn every_case_holds_for_a_static_program_under_the_launcher() {
     let test = Test::start();
     let Stage { subject, partner, .. } = Stage::new(&test, Path::Lane, |spec| spec);
     let stage = Stage { subject: subject.trapped(), partner, path: Path::Overlay };
-    stage.subject.write("/tmp/static", compile("musl-gcc", "-static -pthread", &CASES));
+    stage.subject.write("/tmp/static", compile("musl", "-static -pthread", &CASES));
     stage.run_case(&["LANE=1"], "/tmp/static", "connect_keeps_errno_and_flags").success();
     // The keeper cannot tell that a listener was shut down, so its client is reset and not refused.
     let mut failures = stage.run_cases("/tmp/static");
@@ -118,13 +125,13 @@ fn the_shim_loads_beside_anything_and_into_anything() {
     let shim = preload.trim().strip_prefix("libm.so.6:").expect("the pod's own library comes first");
 
     subject.write("/tmp/cases", cases_for_glibc());
-    subject.write("/tmp/own.so", compile("cc", "-shared -fPIC", &["own_preload.c"]));
+    subject.write("/tmp/own.so", compile("gnu", "-shared -fPIC", &["own_preload.c"]));
     for order in [format!("LD_PRELOAD=/tmp/own.so:{shim}"), format!("LD_PRELOAD={shim}:/tmp/own.so")] {
         let output = stage.run_case(&[&order], "/tmp/cases", "connect_keeps_errno_and_flags").success();
         assert!(output.contains("wrapped"), "{order}");
     }
 
-    subject.write("/tmp/old.so", compile("cc", "-shared -fPIC", &["no_dlsym.c"]));
+    subject.write("/tmp/old.so", compile("gnu", "-shared -fPIC", &["no_dlsym.c"]));
     for case in [
         "connect_keeps_errno_and_flags",
         "blocking_accept_restarts_is_interrupted_and_is_cancelled",
@@ -138,7 +145,7 @@ fn the_shim_loads_beside_anything_and_into_anything() {
         subject.sh(&format!("LD_PRELOAD= ldd {shim}; grep -c GLIBC_ {shim} || :")),
         "\tstatically linked\n0\n"
     );
-    subject.write("/tmp/bare", compile("cc", "-nostdlib -fPIE -pie", &["no_libc.c"]));
+    subject.write("/tmp/bare", compile("gnu", "-nostdlib -fPIE -pie", &["no_libc.c"]));
     let bare = subject.run(&["env", &format!("LD_PRELOAD={shim}"), "/tmp/bare"]);
     assert_eq!((bare.status, &*bare.stderr), (42, ""));
 

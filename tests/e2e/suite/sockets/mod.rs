@@ -74,7 +74,9 @@ fn compile(libc: &str, flags: &str, sources: &[&str]) -> Vec<u8> {
         (ARCH, _) => format!("{libc}-gcc"),
         (cpu, _) => format!("{cpu}-linux-{libc}-gcc"),
     };
-    compile_c(&compiler, flags, &paths)
+    // Debian's libgcc would ask glibc which atomics the CPU has.
+    let atomics = if compiler.starts_with("aarch64") { " -mno-outline-atomics" } else { "" };
+    compile_c(&compiler, &format!("{flags}{atomics}"), &paths)
 }
 
 fn cases_for_glibc() -> Vec<u8> {

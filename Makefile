@@ -6,7 +6,7 @@ CHART := deploy/helm/hostlane
 LAB := tests/e2e/lab
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 export HOSTLANE_PROFILE ?= release
-test test-unit test-e2e test-lab-faults test-families test-upgrade test-operations test-kernel e2e-kind: HOSTLANE_PROFILE := quick
+test test-unit test-e2e test-lab-faults test-families test-upgrade test-operations test-addon test-kernel e2e-kind: HOSTLANE_PROFILE := quick
 # One selection of packages everywhere, so that dependencies are compiled once for each profile.
 WORKSPACE = --locked --profile $(HOSTLANE_PROFILE) --workspace
 # Runs a command with the tools that scripts/setup installed.
@@ -22,8 +22,11 @@ CROSS := $(if $(CPU),--target $(CPU)-unknown-linux-gnu --config 'target.$(CPU)-u
 suite = $(CARGO) test $(WORKSPACE) --test $(1) --no-run && \
 	MAKEFLAGS= LAB_NAME=$${LAB_NAME:-$(1)} $(LAB)/with cargo test $(WORKSPACE) --offline --test $(1) -- $(2) $(ARGS)
 
+# For a base that enforces no NetworkPolicy.
+UNENFORCED := $(addprefix --skip ,truth_table:: policy_is_judged denies_it an_enforced)
+
 .PHONY: help build payload packages lab-tools lab-runtime lab-ready lab-up lab-reload lab-down \
-	demo bench test test-unit test-e2e test-lab-faults test-families test-upgrade test-apps test-endurance test-operations test-vm test-arm64 test-kernel \
+	demo bench test test-unit test-e2e test-lab-faults test-families test-upgrade test-apps test-endurance test-operations test-addon test-vm test-arm64 test-kernel \
 	fuzz e2e-kind lint manifests image chart
 
 help: ## List the targets
@@ -80,6 +83,11 @@ test-operations: lab-ready ## Run faults, rollouts and a rotation of the authori
 	@scripts/setup prometheus
 	$(call suite,operations,--test-threads 1)
 
+test-addon: lab-ready ## Run hostlane as an add-on to three other pod networks
+	export LAB_ADDON=true LAB_CNI=ptp; $(call suite,addon,--test-threads 4 $(UNENFORCED))
+	export LAB_ADDON=true LAB_CNI=vxlan; $(call suite,addon,--test-threads 4 $(UNENFORCED))
+	export LAB_ADDON=true LAB_CNI=kube-router; $(call suite,addon,--test-threads 4 --skip unenforced)
+
 test-vm: lab-ready ## Run the main tests beside a Debian node under QEMU, on the oldest kernel and the newest
 	export LAB_VMS=node2 LAB_KERNEL=bookworm; $(call suite,vm,--test-threads 1)
 	export LAB_VMS=node2 LAB_KERNEL=sid LAB_PROXY=nftables; $(call suite,vm,--test-threads 1)
@@ -108,7 +116,7 @@ lab-down: ## Remove the lab
 	@$(LAB)/down
 
 lab-ready: packages
-	@$(TOGETHER) lab-tools lab-runtime $(if $(filter ptp none,$(LAB_CNI)),,build)
+	@$(TOGETHER) lab-tools lab-runtime build
 
 packages:
 	@scripts/setup build system

@@ -43,8 +43,11 @@ pub async fn run(cluster: &Routers, only: Option<String>, image: Option<&str>) -
 
 fn described(node: &Node) -> [Check; 2] {
     let has_range = node.spec.as_ref().is_some_and(|spec| spec.pod_cidr.is_some());
-    let no_range =
-        "it has no podCIDR: kube-controller-manager needs --allocate-node-cidrs and --cluster-cidr";
+    let no_range = "it has no podCIDR: kube-controller-manager needs --allocate-node-cidrs and --cluster-cidr, \
+        unless you set mode=addon";
+    // A node that is Ready has some plugin.
+    let mut conditions = node.status.iter().flat_map(|it| it.conditions.iter().flatten());
+    let severity = if conditions.any(|it| it.type_ == "Ready" && it.status == "True") { Warn } else { Fail };
     let runtime = node
         .status
         .as_ref()
@@ -58,7 +61,13 @@ fn described(node: &Node) -> [Check; 2] {
     };
     let doubt = doubt.map(|doubt| format!("{runtime} {doubt}"));
     [
-        Check::new(&node.name_any(), "addresses", "it has a podCIDR", Fail, (!has_range).then_some(no_range)),
+        Check::new(
+            &node.name_any(),
+            "addresses",
+            "it has a podCIDR",
+            severity,
+            (!has_range).then_some(no_range),
+        ),
         Check::new(&node.name_any(), "runtime", runtime, Warn, doubt.as_deref()),
     ]
 }

@@ -65,7 +65,7 @@ impl Row for NodeStatus {
         vec![
             ("NODE", self.node.clone()),
             ("LANE", either(self.lane_fault.is_none(), "ready", "not ready")),
-            ("OVERLAY", either(self.overlay_ready, "ready", "not ready")),
+            ("OVERLAY", either(self.overlay_ready, if self.addon { "base" } else { "ready" }, "not ready")),
             ("SHORTCUT", either(self.shortcut_ready, "ready", "off")),
             ("CONTROLLER", either(self.controller_connected, "connected", "away")),
             ("GENERATION", self.generation.map(|generation| generation.to_string()).unwrap_or_default()),

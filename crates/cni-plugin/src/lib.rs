@@ -9,6 +9,6 @@ mod link;
 mod records;
 mod result;
 mod router;
-mod stage;
+pub mod stage;
 
 pub use commands::execute;

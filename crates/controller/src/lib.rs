@@ -6,6 +6,7 @@
 pub mod annotations;
 pub mod authority;
 pub mod availability;
+pub mod base_policies;
 mod budgets;
 pub mod cluster;
 pub mod events;

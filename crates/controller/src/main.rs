@@ -17,7 +17,9 @@ use hostlane_controller::hub::Hub;
 use hostlane_controller::objects::Allowances;
 use hostlane_controller::server::Server;
 use hostlane_controller::watches::Watches;
-use hostlane_controller::{authority, availability, events, metrics, release, selftest, uninstall};
+use hostlane_controller::{
+    authority, availability, base_policies, events, metrics, release, selftest, uninstall,
+};
 use kube::{Api, Client, Config};
 use parking_lot::Mutex;
 use tokio::signal::unix::{SignalKind, signal};
@@ -67,6 +69,14 @@ struct Options {
     /// The path of pods that have no hostlane.io/mode, nor a namespace that has.
     #[arg(long, value_enum, default_value_t)]
     default_mode: Mode,
+
+    /// Whether another plugin provides the pods' network.
+    #[arg(long)]
+    addon: bool,
+
+    /// The kinds of policy, as PLURAL.GROUP, after a change of which that plugin is probed again.
+    #[arg(long, value_delimiter = ',', requires = "addon")]
+    policy_kinds: Vec<String>,
 
     /// The ServiceAccount whose tokens may enrol.
     #[arg(long, default_value = "hostlane-router")]
@@ -135,7 +145,9 @@ async fn run(client: Client, namespace: String, options: Options) -> anyhow::Res
     let http = Endpoint::bind(options.http_address);
     let http = http.with_context(|| format!("listening on {}", options.http_address))?;
     let service = Key { namespace: namespace.clone(), name: release::CONTROLLER.into() };
-    let hub = Arc::new(Mutex::new(Hub::new(Cluster::new(options.default_mode), service, options.port)));
+    let cluster = Cluster::new(options.default_mode);
+    let cluster = if options.addon { cluster.into_addon() } else { cluster };
+    let hub = Arc::new(Mutex::new(Hub::new(cluster, service, options.port)));
     let (recorder, recorded) = Recorder::new();
 
     let mut tasks = JoinSet::new();
@@ -145,7 +157,11 @@ async fn run(client: Client, namespace: String, options: Options) -> anyhow::Res
     tasks.spawn(http.serve(metrics, move || probed.lock().readiness()));
     tasks.spawn(events::deliver(client.clone(), recorded));
     tasks.spawn(authority::secret::keep(client.clone(), namespace.clone(), options.authority, held));
-    tasks.spawn(availability::keep(client.clone(), namespace.clone(), hub.clone()));
+    if options.addon {
+        tasks.spawn(base_policies::watch(client.clone(), hub.clone(), options.policy_kinds));
+    } else {
+        tasks.spawn(availability::keep(client.clone(), namespace.clone(), hub.clone()));
+    }
     // Before the watches, so that a replica is not ready until it can serve.
     authorities.wait_for(Option::is_some).await?;
     Watches {

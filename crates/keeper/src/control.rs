@@ -23,6 +23,8 @@ pub enum Command {
     Hello,
     /// Serve nothing new, and exit after the last doorbell and relay.
     Retire,
+    /// For an uninstall: serve no pod, leave the guard's cgroup, and let trapped calls continue until no filter is left.
+    Linger,
     /// For a pod that is served already, only its limits change.
     Serve(PodSpec),
     Dismiss {

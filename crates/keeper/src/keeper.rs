@@ -4,14 +4,16 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak, mpsc};
+use std::thread;
+use std::time::Duration;
 
 use anyhow::Context;
 use hostlane_ebpf::guard::Guard;
 use hostlane_ebpf::guard::records::Slot;
 use hostlane_ebpf::guard::sockets::CompanionSpec;
 use hostlane_keeper::control::{self, Answer, Channel, Command, FilterName, KeeperEvent, PodSpec};
-use hostlane_kernel::passing;
 use hostlane_kernel::seccomp::Filter;
+use hostlane_kernel::{host, passing};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use rustix::net::{SocketFlags, SocketType, accept_with};
 
@@ -19,6 +21,8 @@ use crate::census::{self, Mailboxes};
 use crate::pod::{Order, PodThread};
 use crate::spares::SocketFactory;
 use crate::supervisor::{Lane, PodLane, Supervisor};
+
+const LINGER_POLL: Duration = Duration::from_secs(1);
 
 pub struct Keeper {
     guard: Arc<Guard>,
@@ -71,6 +75,16 @@ impl Keeper {
                         self.retire();
                         return Ok(());
                     }
+                    Command::Linger => {
+                        self.dismiss_all();
+                        host::leave_guarded_cgroup().context("leaving its cgroup")?;
+                        let _ = router.send(&Answer::Done, None);
+                        drop((router, listener));
+                        while self.filters.values().any(|filter| filter.strong_count() > 0) {
+                            thread::sleep(LINGER_POLL);
+                        }
+                        return Ok(());
+                    }
                     command => {
                         let failed = |error| (Answer::Failed(format!("{error:#}")), None);
                         let (answer, socket) = self.obey(command, descriptor).unwrap_or_else(failed);
@@ -105,21 +119,14 @@ impl Keeper {
                 return Ok((Answer::Done, Some(Arc::new(self.guard.spare(sandbox, ipv6)?))));
             }
             Command::Serve(spec) => self.serve(&spec)?,
-            Command::Dismiss { sandbox } => {
-                self.companions.retain(|_, held| held.sandbox != sandbox);
-                self.lanes.remove(&sandbox);
-                self.census.lock().remove(&sandbox);
-                if let Some(pod) = self.pods.remove(&sandbox) {
-                    pod.mailbox.send(Order::Stop);
-                }
-            }
+            Command::Dismiss { sandbox } => self.dismiss(sandbox),
             Command::CloseCompanion { sandbox, slot } => {
                 self.companions.remove(&slot);
                 if let Some(pod) = self.pods.get(&sandbox) {
                     pod.mailbox.send(Order::Release(slot));
                 }
             }
-            Command::Retire => {}
+            Command::Retire | Command::Linger => {}
         }
         Ok((Answer::Done, None))
     }
@@ -135,6 +142,21 @@ impl Keeper {
             self.pods.insert(spec.sandbox, pod);
         }
         Ok(())
+    }
+
+    fn dismiss(&mut self, sandbox: u64) {
+        self.companions.retain(|_, held| held.sandbox != sandbox);
+        self.lanes.remove(&sandbox);
+        self.census.lock().remove(&sandbox);
+        if let Some(pod) = self.pods.remove(&sandbox) {
+            pod.mailbox.send(Order::Stop);
+        }
+    }
+
+    /// No host socket is made for a pod that the guard does not know.
+    fn dismiss_all(&mut self) {
+        self.guard.pods.clear();
+        Vec::from_iter(self.pods.keys().copied()).into_iter().for_each(|sandbox| self.dismiss(sandbox));
     }
 
     fn supervise(&mut self, name: FilterName, descriptor: OwnedFd) -> anyhow::Result<()> {

@@ -94,6 +94,16 @@ pub fn leave_container() -> io::Result<()> {
         .try_for_each(|hierarchy| fs::write(hierarchy.root.join(CGROUP).join("cgroup.procs"), "0"))
 }
 
+/// Moves a process that has left its container to where the node's first process is, or else to a hierarchy's root.
+pub fn leave_guarded_cgroup() -> io::Result<()> {
+    let memberships = fs::read_to_string("/proc/1/cgroup")?;
+    // A unified root that has controllers takes no process, unless it is the machine's own.
+    let first = memberships.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
+    hierarchies()?.iter().try_for_each(|Hierarchy { root, unified }| {
+        fs::write(root.join(if *unified { first } else { "" }).join("cgroup.procs"), "0")
+    })
+}
+
 /// The processes in the keeper's cgroup: the keeper, and any predecessor that still relays.
 pub fn keepers() -> Vec<i32> {
     let members =

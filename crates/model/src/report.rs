@@ -66,6 +66,9 @@ impl Path {
 pub struct NodeStatus {
     pub node: String,
     pub version: String,
+    /// Whether another plugin's network takes the overlay's place.
+    #[serde(default)]
+    pub addon: bool,
     pub overlay_ready: bool,
     /// Why new connections or new containers do not get the lane.
     pub lane_fault: Option<String>,

@@ -52,6 +52,10 @@ pub struct NodeView {
     pub groups: Shared<HashMap<GroupId, Group>>,
     /// TCP ports of Services, by ClusterIP and port.
     pub services: Shared<HashMap<SocketAddr, ServicePort>>,
+    /// Only in add-on mode, where podCIDRs say nothing: the node of each pod address.
+    pub addresses: Shared<BTreeMap<IpAddr, Arc<str>>>,
+    /// Only in add-on mode: changes whenever the base's policy may be about to.
+    pub base_revision: u64,
 }
 
 /// One step from a view to the next. `None` removes.
@@ -63,6 +67,8 @@ pub enum Change {
     Members { group: GroupId, added: Vec<Member>, removed: Vec<Member> },
     GroupRemoved(GroupId),
     Service(SocketAddr, Option<ServicePort>),
+    Address(IpAddr, Option<Arc<str>>),
+    BaseRevision(u64),
 }
 
 /// What a router applies in one step, so that no verdict sees half of it.
@@ -104,6 +110,9 @@ impl NodeView {
                 Change::GroupRemoved(group) => drop(self.groups.remove(&group)),
                 Change::Service(address, Some(port)) => drop(self.services.insert(address, port)),
                 Change::Service(address, None) => drop(self.services.remove(&address)),
+                Change::Address(address, Some(node)) => drop(self.addresses.insert(address, node)),
+                Change::Address(address, None) => drop(self.addresses.remove(&address)),
+                Change::BaseRevision(revision) => self.base_revision = revision,
             }
         }
     }

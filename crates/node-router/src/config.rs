@@ -12,6 +12,14 @@ pub struct Config {
     #[arg(long, env = "NODE_NAME")]
     pub node_name: String,
 
+    /// Whose network the pods have.
+    #[arg(long, value_enum, default_value_t = Mode::Standalone)]
+    pub mode: Mode,
+
+    /// In add-on mode: whether to take the lane between nodes where there is only a suspicion that the base encrypts.
+    #[arg(long, default_value_t = false, action = clap::ArgAction::Set)]
+    pub assume_unencrypted: bool,
+
     /// The controller's Service, by address: DNS needs the network that the router provides.
     #[arg(long, env = "HOSTLANE_CONTROLLER_SERVICE_HOST")]
     pub controller_host: std::net::IpAddr,
@@ -97,6 +105,22 @@ pub struct Config {
     /// The programs that the router installs on the node.
     #[arg(long, default_value = "/usr/lib/hostlane")]
     pub programs_dir: PathBuf,
+}
+
+impl Config {
+    pub fn is_addon(&self) -> bool {
+        self.mode == Mode::Addon
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Mode {
+    /// hostlane's.
+    Standalone,
+    /// Another plugin's, the base.
+    Addon,
+    /// hostlane's, but the router does not start on a node that has only another plugin.
+    Unset,
 }
 
 #[derive(Args, Clone, Debug)]

@@ -4,7 +4,7 @@ use std::fs;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use backon::{BackoffBuilder, ExponentialBuilder};
 use hostlane_api::http::Endpoint;
 use hostlane_model::paths::Paths;
@@ -19,12 +19,14 @@ use crate::enforce::revoker::Revoker;
 use crate::flows::{self, Flows};
 use crate::inspect::{self, Router};
 use crate::lane::{self, Inputs, Running};
+use crate::runtime::adoption::Adoption;
 use crate::runtime::cni::Cni;
+use crate::runtime::nri::LaneInjector;
 use crate::runtime::{nri, records, repair};
 use crate::shaping::Shaping;
 use crate::snapshot::Snapshot;
 use crate::tasks::Tasks;
-use crate::{install, network, node_api, rollout, tunnel_probe};
+use crate::{install, network, node_api, platform, rollout, tunnel_probe};
 
 /// After a failed start of the lane: from a second, doubling.
 const LANE_RETRY: ExponentialBuilder =
@@ -32,13 +34,17 @@ const LANE_RETRY: ExponentialBuilder =
 
 /// Runs until SIGTERM.
 pub async fn run(config: Config) -> Result<()> {
+    if let Some(cause) = platform::wrong_mode(config.mode, &config.cni) {
+        bail!(cause);
+    }
     let (config, paths, mut terminated) =
         (Arc::new(config), Paths::default(), signal(SignalKind::terminate())?);
     let http = Endpoint::bind(config.http_address).context("binding the HTTP address")?;
     // On a full disk, the programs that are already there must do.
     let is_installed = install::programs(&config).is_ok();
     fs::create_dir_all(&paths.run)?;
-    let mut snapshot = Snapshot { node_name: config.node_name.clone(), ..Snapshot::default() };
+    let mut snapshot =
+        Snapshot { node_name: config.node_name.clone(), is_addon: config.is_addon(), ..Snapshot::default() };
     snapshot.sandboxes.extend(records::recover(&paths).into_iter().map(|it| (it.id(), Arc::new(it))));
 
     let ((tasks, mut ended), (publisher, snapshots)) =
@@ -49,7 +55,11 @@ pub async fn run(config: Config) -> Result<()> {
     tasks.spawn("flow log", flows::write(logged, snapshots.clone(), controller.clone()));
     let shaper = Shaping::default();
     let (meter, mut shaping) = (shaper.meter.clone(), shaper.fault.subscribe());
-    let network = network::start(config.clone(), snapshots.clone(), shaper, flows.clone(), &tasks)?;
+    let is_addon = config.is_addon();
+    let network = match is_addon {
+        true => network::of_base(snapshots.clone(), shaper, &tasks),
+        false => network::start(config.clone(), snapshots.clone(), shaper, flows.clone(), &tasks)?,
+    };
     let sockets =
         LaneSockets { flows: flows.clone(), controller: controller.clone(), shaping: shaping.clone() };
     let revoker = Revoker::start(sockets, snapshots.clone(), &tasks);
@@ -66,11 +76,17 @@ pub async fn run(config: Config) -> Result<()> {
     };
     let ((lane_status, mut lane), (connected, has_nri)) =
         (watch::channel(Err(String::new())), watch::channel(false));
-    tasks.spawn("lane start and NRI", run_lane(inputs.clone(), tasks.clone(), lane_status, connected));
+    let adoption = is_addon.then(|| Adoption { changes: changes.clone(), snapshots: snapshots.clone() });
+    tasks.spawn(
+        "lane start and NRI",
+        run_lane(inputs.clone(), adoption, tasks.clone(), lane_status, connected),
+    );
     lane.changed().await?;
     let lost = repair::start(config, snapshots.clone(), controller.clone(), is_installed, &tasks);
     let ((probed, tunnels), (reckoned, losses)) = (watch::channel(Default::default()), watch::channel(None));
-    tasks.spawn("tunnel probe", tunnel_probe::run(snapshots.clone(), network.clone(), probed));
+    if !is_addon {
+        tasks.spawn("tunnel probe", tunnel_probe::run(snapshots.clone(), network.clone(), probed));
+    }
     let router = Arc::new(Router {
         inputs,
         network: network.clone(),
@@ -115,12 +131,13 @@ pub async fn run(config: Config) -> Result<()> {
     if let Ok(running) = running {
         running.stop().await;
     }
-    firewall::hand_over()
+    if is_addon { Ok(()) } else { firewall::hand_over() }
 }
 
 /// Tries until the lane starts. Containers get the shim meanwhile too, so that they can join it without a restart.
 async fn run_lane(
     inputs: Inputs,
+    adoption: Option<Adoption>,
     tasks: Tasks,
     status: watch::Sender<Result<Running, String>>,
     connected: watch::Sender<bool>,
@@ -129,15 +146,17 @@ async fn run_lane(
         let outcome = lane::start(inputs.clone(), &tasks).await.map_err(|error| format!("{error:#}"));
         let before = status.send_replace(outcome.clone()).err();
         if let Err(cause) = &outcome {
-            lane::close_admission();
+            lane::teardown::close_admission();
             if before.as_ref() != Some(cause) {
                 tracing::error!(cause, "this node has no lane, and its pods use the overlay");
             }
         }
         outcome.ok()
     };
-    let inject =
-        |lane| nri::run(inputs.config.nri_socket.clone(), lane, inputs.snapshots.clone(), connected.clone());
+    let inject = |lane| {
+        let injector = LaneInjector { lane, adoption: adoption.clone(), snapshots: inputs.snapshots.clone() };
+        nri::run(inputs.config.nri_socket.clone(), injector, connected.clone())
+    };
     let (mut running, mut pauses) = (attempt().await, LANE_RETRY.build());
     if running.is_none() {
         // On a task of its own, since an attempt blocks and the runtime must not wait.

@@ -43,7 +43,8 @@ fn copies(config: &Config) -> Result<Vec<(PathBuf, PathBuf)>> {
             name if is_stock => plugins.join(name),
             name => Paths::default().programs().join(name),
         };
-        if !(is_stock && is_present(&target)) {
+        let is_spared = is_stock && is_present(&target) || config.is_addon() && target.starts_with(plugins);
+        if !is_spared {
             copies.push((config.programs_dir.join(name), target));
         }
     }

@@ -2,18 +2,24 @@
 //!
 //! `root` is the node's file system.
 
+use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use hostlane_kernel::legacy_iptables;
 use hostlane_model::linux::{self, Version};
 use hostlane_model::sandbox::{LINK_PREFIX, NETWORK};
 use nix::net::if_::if_nametoindex;
 use nix::sys::statvfs::{FsFlags, statvfs};
+use serde_json::Value;
+
+use crate::config::{CniFolders, Mode};
 
 /// The extensions of the files that a container runtime takes for a network's configuration.
 const CNI_EXTENSIONS: [&str; 3] = ["conf", "conflist", "json"];
 pub const CONFLIST: &str = "10-hostlane.conflist";
+/// Plugins that encrypt, if at all, by WireGuard or IPsec, both of which the router can see.
+const KNOWN_BASES: [&str; 6] = ["aws-cni", "bridge", "calico", "cilium-cni", "flannel", "ptp"];
 
 /// IPVS delivers a Service's packets past the forward hook, where policy is enforced.
 pub fn ipvs() -> Option<String> {
@@ -24,19 +30,67 @@ pub fn ipvs() -> Option<String> {
 
 /// The runtime uses the first file by name. One that names hostlane, as Multus' does, passes pods on to it.
 pub fn rival_network(folder: &Path) -> Option<String> {
-    let files = fs::read_dir(folder).ok()?.flatten().map(|entry| entry.path());
-    let first = files
-        .filter(|file| {
-            file.is_file() && CNI_EXTENSIONS.iter().any(|it| file.extension() == Some(it.as_ref()))
-        })
-        .min()?;
-    let name = first.file_name()?.to_string_lossy();
-    (*name < *CONFLIST && !String::from_utf8_lossy(&fs::read(&first).ok()?).contains(NETWORK)).then(|| {
+    let (name, text) = networks(folder).pop_first()?;
+    (*name < *CONFLIST && !text.contains(NETWORK)).then(|| {
         format!(
             "the container runtime would use another plugin's {name}, and its pods would have no NetworkPolicy: \
             remove that plugin, and that file from the node's CNI configuration folder"
         )
     })
+}
+
+/// Whether hostlane is, or has been, the node's network plugin.
+pub fn is_standalone(folders: &CniFolders) -> bool {
+    folders.cni_conf_dir.join(CONFLIST).exists() || folders.cni_bin_dir.join(NETWORK).exists()
+}
+
+/// What keeps a router from starting in this mode, before it has changed anything.
+pub fn wrong_mode(mode: Mode, folders: &CniFolders) -> Option<String> {
+    match (mode, is_standalone(folders)) {
+        (Mode::Addon, true) => {
+            Some("hostlane is this node's network plugin: uninstall it before you set mode=addon".into())
+        }
+        (Mode::Unset, false) => base_network(&folders.cni_conf_dir).map(|(name, _)| {
+            format!(
+                "this node has another plugin's {name}: set mode=addon to run on top of that plugin, \
+                or mode=standalone to replace it"
+            )
+        }),
+        _ => None,
+    }
+}
+
+/// Why it cannot be told whether the base encrypts.
+pub fn unknown_base(folder: &Path) -> Option<String> {
+    match base_network(folder) {
+        None => Some("no plugin's configuration is in paths.cniConf".into()),
+        Some((_, plugin)) if KNOWN_BASES.contains(&&*plugin) => None,
+        Some((name, plugin)) => Some(format!("hostlane does not know the plugin {plugin:?} of {name}")),
+    }
+}
+
+/// The file and the first plugin of the network that the runtime would give pods, if that is not hostlane's.
+fn base_network(folder: &Path) -> Option<(String, String)> {
+    let mut all = networks(folder).into_iter().map(|(name, text)| {
+        let network = serde_json::from_str::<Value>(&text).unwrap_or_default();
+        let plugin = network["plugins"][0]["type"].as_str().or(network["type"].as_str());
+        (name, plugin.unwrap_or_default().to_owned(), text.contains(NETWORK))
+    });
+    let (name, plugin, is_ours) = all.find(|(_, plugin, _)| plugin != "loopback")?;
+    (!is_ours).then_some((name, plugin))
+}
+
+/// The text of each network's configuration, by the name of its file.
+fn networks(folder: &Path) -> BTreeMap<String, String> {
+    let files = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let files = files.filter(|file| CNI_EXTENSIONS.iter().any(|it| file.extension() == Some(it.as_ref())));
+    let read = |file: PathBuf| {
+        Some((
+            file.file_name()?.to_string_lossy().into(),
+            String::from_utf8_lossy(&fs::read(&file).ok()?).into(),
+        ))
+    };
+    files.filter_map(read).collect()
 }
 
 /// Container policies deny pods a privileged process's sockets, and no runtime relabels an NRI mount.
@@ -115,6 +169,33 @@ mod tests {
             rival(&[("05-cilium.conflist.bak", ""), ("00.conf/x", ""), ("87-podman.conflist", "")]),
             None
         );
+    }
+
+    #[test]
+    fn a_router_starts_beside_another_plugin_only_in_a_mode_that_was_chosen() {
+        let flannel = ("10-flannel.conflist", r#"{"plugins": [{"type": "flannel"}]}"#);
+        let (loopback, broken) = (("00-lo.conf", r#"{"type": "loopback"}"#), ("99.conf", "{"));
+        for (files, stopped) in [
+            (&[][..], None),
+            (&[loopback], None),
+            (&[loopback, flannel], Some(Mode::Unset)),
+            (&[broken], Some(Mode::Unset)),
+            (&[("00-multus.conf", r#"{"type": "multus", "clusterNetwork": "hostlane"}"#)], None),
+            (&[flannel, (CONFLIST, "")], Some(Mode::Addon)),
+            (&[flannel, (NETWORK, "")], Some(Mode::Addon)),
+        ] {
+            let root = tree(files);
+            let folders = CniFolders { cni_bin_dir: root.path().into(), cni_conf_dir: root.path().into() };
+            for mode in [Mode::Unset, Mode::Standalone, Mode::Addon] {
+                assert_eq!(
+                    wrong_mode(mode, &folders).is_some(),
+                    stopped == Some(mode),
+                    "{mode:?}, {files:?}"
+                );
+            }
+        }
+        assert_eq!(unknown_base(tree(&[loopback, flannel]).path()), None);
+        assert!(unknown_base(tree(&[broken]).path()).is_some() && unknown_base(tree(&[]).path()).is_some());
     }
 
     #[test]

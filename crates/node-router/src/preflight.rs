@@ -14,7 +14,7 @@ use nix::sched::{CloneFlags, unshare};
 use rtnetlink::{LinkUnspec, LinkVeth, LinkVxlan};
 use toml::Value;
 
-use crate::config::Config;
+use crate::config::{CniFolders, Config, Mode};
 use crate::enforce::firewall::Firewall;
 use crate::platform;
 use crate::snapshot::Snapshot;
@@ -53,11 +53,21 @@ pub fn run(config: &Config) -> Result<Vec<Check>> {
         Warn,
         (!values.is_empty()).then(|| format!("install with {values}")),
     );
-    let [_, networks, nri] = paths.map(on_node);
-    check("network", "no other plugin comes before hostlane", Fail, platform::rival_network(&networks));
-    check("proxy", "kube-proxy is not in IPVS mode", Fail, platform::ipvs());
-    let dropped = [false, true].into_iter().find_map(platform::legacy_forwarding);
-    check("forwarding", "iptables-legacy drops no pod's packets", Fail, dropped);
+    let [cni_bin_dir, cni_conf_dir, nri] = paths.map(on_node);
+    let folders = CniFolders { cni_bin_dir, cni_conf_dir };
+    if let base @ Some(_) = platform::wrong_mode(Mode::Unset, &folders) {
+        check("network", "", Warn, base);
+    } else {
+        check(
+            "network",
+            "no other plugin comes before hostlane",
+            Fail,
+            platform::rival_network(&folders.cni_conf_dir),
+        );
+        check("proxy", "kube-proxy is not in IPVS mode", Fail, platform::ipvs());
+        let dropped = [false, true].into_iter().find_map(platform::legacy_forwarding);
+        check("forwarding", "iptables-legacy drops no pod's packets", Fail, dropped);
+    }
 
     let (overlay, revocation) = in_scratch_namespace(|| (try_overlay(config), try_revocation()))?;
     check("overlay", "the kernel has veth, VXLAN and nftables", Fail, failure(overlay));

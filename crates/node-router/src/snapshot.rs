@@ -1,6 +1,6 @@
 //! What the router knows at one moment: the controller's view, and the sandboxes that exist on this node.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -21,6 +21,8 @@ pub struct Snapshot {
     /// Rises with each snapshot. Unlike a generation, it does not depend on the controller's replica.
     pub revision: u64,
     pub node_name: String,
+    /// In add-on mode, policy only withholds the lane: the base alone says what is forbidden.
+    pub is_addon: bool,
     /// The generation of `view`. Until the controller is heard from there is none, and the kernel keeps
     /// enforcing whatever the previous router left.
     pub generation: Option<u64>,
@@ -71,14 +73,22 @@ impl Snapshot {
 
     /// The few nodes that follow this one by name. Each node probes its own, so each is probed by as many.
     pub fn neighbours(&self) -> Vec<(&String, &Node)> {
-        let others = || self.machines().filter(|(_, node)| !node.pod_cidrs.is_empty());
+        let with_pods = BTreeSet::from_iter(self.view.addresses.values().map(|node| &**node));
+        let takes_part = |(name, node): &(&String, &Node)| {
+            if self.is_addon { with_pods.contains(name.as_str()) } else { !node.pod_cidrs.is_empty() }
+        };
+        let others = || self.machines().filter(takes_part);
         let later = others().filter(|(name, _)| **name > self.node_name);
         later.chain(others().filter(|(name, _)| **name < self.node_name)).take(NEIGHBOURS).collect()
     }
 
     /// The node that has the pod at `address`, with its name.
     pub fn locate(&self, address: IpAddr) -> Option<(&str, &Node)> {
-        self.view.nodes.iter().find(|(_, node)| node.has_pod_at(address)).map(|(name, node)| (&**name, node))
+        let found = match self.is_addon {
+            true => self.view.nodes.get_key_value(&**self.view.addresses.get(&address)?),
+            false => self.view.nodes.iter().find(|(_, node)| node.has_pod_at(address)),
+        };
+        found.map(|(name, node)| (&**name, node))
     }
 
     pub fn pod_of(&self, sandbox: &Sandbox) -> Option<&LocalPod> {
@@ -110,7 +120,12 @@ impl Snapshot {
         }
     }
 
-    /// Services change more often than all the rest, and matter only to grants.
+    /// Whether a connection that is open must end.
+    pub fn forbids(&self, sandbox: &Sandbox, attempt: Attempt) -> bool {
+        !self.is_addon && !self.judge(sandbox, attempt).allows()
+    }
+
+    /// Services and addresses change more often than all the rest, and matter only to grants.
     pub fn differs_beyond_services(&self, other: &Self) -> bool {
         let (ours, theirs) = (&self.view, &other.view);
         !(self.sandboxes.is(&other.sandboxes)

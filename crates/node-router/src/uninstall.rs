@@ -10,7 +10,8 @@ use rustix::fs::{Access, access};
 use rustix::io::Errno;
 
 use crate::config::CniFolders;
-use crate::{install, lane, network};
+use crate::lane::teardown;
+use crate::{install, network, platform};
 
 #[derive(Args, Debug)]
 pub struct Options {
@@ -37,9 +38,10 @@ pub async fn run(Options { dry_run, cni }: Options) -> Result<()> {
     let socket = host::on_node(Paths::default().node_socket());
     ensure!(UnixStream::connect(socket).is_err(), "a router is running on this node");
     let outcomes = [
+        if platform::is_standalone(&cni) { Ok(()) } else { teardown::drain().context("draining the lane") },
         install::remove(&cni),
         // The guard stays until it has been left on the sockets that pods still hold.
-        lane::dismantle()
+        teardown::dismantle()
             .context("ending the lane")
             .and_then(|()| GuardPaths::remove().context("removing the guard")),
         network::uninstall(&host::on_node(RUN_DIR)).await,

@@ -11,6 +11,20 @@ image:
   # Names of Secrets in the release's namespace.
   pullSecrets: []
 
+# `addon` to run on top of the cluster's network plugin, or `standalone` to be it. Empty keeps the mode of an installed
+# release. For a new one it means standalone, except that no router starts on a node that has another plugin.
+mode: ""
+
+addon:
+  # Whether to take the lane between nodes where hostlane merely suspects that the base plugin encrypts.
+  assumeUnencrypted: false
+  # The base's kinds of policy, by API group. After a change to one, connections are checked again at once.
+  policyKinds:
+    policy.networking.k8s.io: [adminnetworkpolicies, baselineadminnetworkpolicies, clusternetworkpolicies]
+    crd.projectcalico.org: [globalnetworkpolicies, globalnetworksets, networkpolicies, networksets, tiers]
+    cilium.io: [ciliumcidrgroups, ciliumclusterwidenetworkpolicies, ciliumnetworkpolicies]
+    networking.k8s.aws: [clusterpolicyendpoints, policyendpoints]
+
 # `lane` or `overlay`, for pods with no hostlane.io/mode annotation on themselves or their namespace.
 defaultMode: lane
 

@@ -169,7 +169,7 @@ os.dup2(listener.fileno(), 100); os.execvp(sys.argv[3], sys.argv[3:])";
     pub fn await_failure(&self, address: SocketAddr, errno: &str) {
         eventually(&format!("{} to get {errno} from {address}", self.name), || {
             let mut outcomes = (0..3).map(|_| self.try_connect(Target::hasty(address)));
-            outcomes.try_for_each(|it| check(it.as_ref().is_err_and(|error| error == errno), it))
+            outcomes.try_for_each(|it| check(it.as_ref().is_err_and(|error| is_error(error, errno)), it))
         });
     }
 
@@ -197,6 +197,12 @@ os.dup2(listener.fileno(), 100); os.execvp(sys.argv[3], sys.argv[3:])";
         let (link, tcp) = (row("/proc/net/dev", "eth0:"), row("/proc/net/snmp", "Tcp:"));
         Counters { bytes: link[0] + link[8], connections: tcp[4] + tcp[5] }
     }
+}
+
+/// Tests expect a denied connection to time out, but kube-router rejects it.
+pub fn is_error(error: &str, errno: &str) -> bool {
+    let is_rejected = std::env::var("LAB_CNI").is_ok_and(|base| base == "kube-router");
+    error == errno || is_rejected && (error, errno) == ("ECONNREFUSED", "ETIMEDOUT")
 }
 
 /// Runs `work`, which moves at least `bytes`. On the overlay they must all cross each pod's interface,

@@ -73,9 +73,13 @@ fn nri_seeds() -> Vec<Vec<u8>> {
     let calls = [
         (
             "Synchronize",
-            api::SynchronizeRequest { containers: vec![container.clone()], more: true }.encode_to_vec(),
+            api::SynchronizeRequest { pods: Vec::new(), containers: vec![container.clone()], more: true }
+                .encode_to_vec(),
         ),
-        ("CreateContainer", api::CreateContainerRequest { container: Some(container) }.encode_to_vec()),
+        (
+            "CreateContainer",
+            api::CreateContainerRequest { pod: None, container: Some(container) }.encode_to_vec(),
+        ),
         ("Configure", Vec::new()),
     ];
     let frame = |(method, payload): (&str, _)| {

@@ -50,6 +50,10 @@ fn change(kind: Kind) -> Result<view::Change, Malformed> {
             removed: each(change.removed, member)?,
         },
         Kind::GroupRemoved(group) => view::Change::GroupRemoved(GroupId(group)),
+        Kind::Address(change) => {
+            view::Change::Address(address::decode(&change.address)?, change.node.map(Into::into))
+        }
+        Kind::BaseRevision(revision) => view::Change::BaseRevision(revision),
         Kind::Service(change) => view::Change::Service(
             endpoint(change.address.unwrap_or_default())?,
             change.value.map(service_port).transpose()?,

@@ -60,6 +60,11 @@ fn kinds(change: &view::Change) -> Vec<Kind> {
         }
         view::Change::Members { group, added, removed } => return members(group.0, added, removed),
         view::Change::GroupRemoved(group) => Kind::GroupRemoved(group.0),
+        view::Change::Address(pod, node) => Kind::Address(AddressChange {
+            address: address::encode(*pod),
+            node: node.as_deref().map(Into::into),
+        }),
+        view::Change::BaseRevision(revision) => Kind::BaseRevision(*revision),
         view::Change::Service(address, port) => Kind::Service(ServiceChange {
             address: Some((*address).into()),
             value: port.as_ref().map(Into::into),

@@ -3,6 +3,7 @@
 //! Each `set_*` call costs in proportion to what it touches. [`Cluster::commit`] then yields the net
 //! effect, so that routers see any number of calls as one step.
 
+mod addon;
 mod groups;
 pub mod input;
 mod pods;
@@ -23,6 +24,7 @@ use crate::annotations::Mode;
 #[derive(Debug, Default)]
 pub struct Cluster {
     default_mode: Mode,
+    addon: Option<addon::Addon>,
     nodes: HashMap<String, Node>,
     pods: pods::Pods,
     groups: groups::Groups,

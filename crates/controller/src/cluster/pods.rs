@@ -61,6 +61,19 @@ impl Pods {
         self.hosts.get(node).into_iter().flat_map(|host| host.claimants.keys())
     }
 
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.by_address.iter().map(|(address, _)| *address)
+    }
+
+    pub fn node_at(&self, address: IpAddr) -> Option<&str> {
+        Some(&self.at(address)?.pod.node)
+    }
+
+    fn at(&self, address: IpAddr) -> Option<&Entry> {
+        let (_, id) = self.by_address.range((address, PodId(0))..=(address, PodId(u64::MAX))).next_back()?;
+        Some(&self.entries[id])
+    }
+
     fn standing_for(&self, node: &str, runtime_uid: &str) -> Option<PodId> {
         self.hosts.get(node)?.claimants.get(runtime_uid)?.first().copied()
     }
@@ -129,10 +142,15 @@ impl Cluster {
         if earlier == pod.as_ref() {
             return;
         }
+        let is_relabelled =
+            earlier.zip(pod.as_ref()).is_some_and(|(earlier, pod)| earlier.labels != pod.labels);
         if let Some(pod) = &pod {
             let same = earlier.filter(|earlier| earlier.uid == pod.uid).map(|earlier| &earlier.annotations);
             let subject = Subject { kind: Kind::Pod, key: key.clone(), uid: pod.uid.clone() };
             self.warnings.extend(review(&pod.annotations, same, &subject));
+        }
+        if is_relabelled {
+            self.doubt_base();
         }
         if pod.is_none() && self.pods.keeps_mirror(&key) {
             return;
@@ -209,6 +227,9 @@ impl Cluster {
         let residents: Vec<_> = residents.collect();
         let item = Arc::from(name.as_str());
         if let Some(earlier) = self.pods.namespaces.remove(&name) {
+            if namespace.as_ref().is_some_and(|new| new.labels != earlier.labels) {
+                self.doubt_base();
+            }
             self.pods.namespace_index.remove(namespace_index_keys(&earlier.labels), &item);
         }
         if let Some(namespace) = namespace {
@@ -257,6 +278,10 @@ impl Cluster {
         if self.pods.standing_for(&pod.node, uid) != Some(id) {
             return Vec::new();
         }
+        // A false claim draws no connection, since the claimant cannot witness the probe.
+        if self.addon.is_some() {
+            return host.report.get(uid).cloned().unwrap_or_default();
+        }
         // A router speaks only for its node's own range.
         let owned =
             |address: &&IpAddr| self.nodes.get(&pod.node).is_some_and(|node| node.network.owns(**address));
@@ -275,6 +300,7 @@ impl Cluster {
         }
         self.count(id, false);
         let Some(entry) = self.pods.entries.get_mut(&id) else { return };
+        self.addon.iter_mut().for_each(|addon| addon.moved.extend(entry.addresses.iter().chain(&addresses)));
         for address in std::mem::replace(&mut entry.addresses, addresses) {
             self.pods.by_address.remove(&(address, id));
         }
@@ -347,9 +373,7 @@ impl Cluster {
     }
 
     pub fn pod_at(&self, address: IpAddr) -> Option<&Key> {
-        let (_, id) =
-            self.pods.by_address.range((address, PodId(0))..=(address, PodId(u64::MAX))).next_back()?;
-        Some(&self.pods.entries[id].key)
+        Some(&self.pods.at(address)?.key)
     }
 
     /// The pod that a node's router knows by this UID.

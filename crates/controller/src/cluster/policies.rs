@@ -143,6 +143,7 @@ impl Namespace {
 impl Cluster {
     /// It is compiled at the next commit.
     pub fn set_policy(&mut self, key: Key, source: Option<Policy>) {
+        self.doubt_base();
         let name = PolicyName::from(key.to_string());
         let held = self.policies.namespaces.entry(key.namespace.clone()).or_default();
         if let Some(created) = held.created.remove(&key.name) {

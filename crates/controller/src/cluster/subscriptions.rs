@@ -120,7 +120,8 @@ impl Cluster {
         match topic {
             Topic::Cluster => {
                 let services = self.services.frontends.keys().filter_map(|at| self.uniform_service(*at));
-                self.nodes.keys().map(|name| self.node_change(name)).chain(services).collect()
+                let nodes = self.nodes.keys().map(|name| self.node_change(name));
+                nodes.chain(services).chain(self.addon_contents()).collect()
             }
             Topic::Policy(name) => {
                 vec![Change::Policy(name.clone(), self.policies.get(name).map(|known| known.policy.clone()))]
@@ -164,13 +165,13 @@ impl Cluster {
         for topic in take(&mut self.subscriptions.republished) {
             news.push((topic.clone(), self.contents(&topic)));
         }
-        let nodes = take(&mut self.subscriptions.changed_nodes);
+        let (nodes, addon) = (take(&mut self.subscriptions.changed_nodes), self.take_addon_news());
         // A Service that now differs by node leaves this topic, which changes it with nothing to tell.
-        if !nodes.is_empty() || !services.is_empty() {
+        if !nodes.is_empty() || !services.is_empty() || !addon.is_empty() {
             let services = services.iter().filter_map(|at| self.uniform_service(*at));
             news.push((
                 Topic::Cluster,
-                nodes.iter().map(|name| self.node_change(name)).chain(services).collect(),
+                nodes.iter().map(|name| self.node_change(name)).chain(services).chain(addon).collect(),
             ));
         }
         news

@@ -17,6 +17,8 @@ const MAX_NAMED_PORTS: usize = 500;
 const SHORT_GRACE: i64 = 5;
 /// On a mirror pod: the UID of the static pod.
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
+/// Set by the VPC controller of EKS.
+const OWN_INTERFACE_ANNOTATION: &str = "vpc.amazonaws.com/pod-eni";
 const NETWORK_CAPABILITIES: [&str; 3] = ["ALL", "NET_ADMIN", "SYS_ADMIN"];
 /// These hold on the lane too, or do not concern its sockets.
 const FOLLOWED_SYSCTLS: [&str; 4] = [
@@ -112,7 +114,8 @@ impl Object for Pod {
             labels: labels(metadata.labels)?,
             annotations: allowances.annotations(&identity.namespace, &annotations),
             status_addresses: status.pod_ips.iter().flatten().filter_map(|own| address(&own.ip)).collect(),
-            ineligible: ineligible(&spec, allowances),
+            ineligible: ineligible(&spec, allowances)
+                .or(annotations.contains_key(OWN_INTERFACE_ANNOTATION).then_some(Reason::OwnInterface)),
             stopping: metadata.deletion_grace_period_seconds > Some(SHORT_GRACE),
             ports,
             node,

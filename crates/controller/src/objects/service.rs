@@ -17,6 +17,8 @@ const MAX_PORTS: usize = 1000;
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 /// Hands a Service to some proxy other than kube-proxy.
 const PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
+/// These change how Cilium chooses a backend.
+const CILIUM_ANNOTATIONS: [&str; 2] = ["service.cilium.io/", "io.cilium/"];
 const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
 
 #[derive(Deserialize)]
@@ -52,9 +54,11 @@ impl Object for Service {
         let ports = spec.ports.unwrap_or_default();
         ensure!(ports.len() <= MAX_PORTS, "It has more than {MAX_PORTS} ports");
         let traffic_policy = spec.internal_traffic_policy.as_deref();
+        let annotations = self.metadata.annotations.unwrap_or_default();
         let honoured = matches!(spec.session_affinity.as_deref(), None | Some("None"))
             && matches!(traffic_policy, None | Some("Cluster" | "Local"))
-            && !self.metadata.labels.is_some_and(|labels| labels.contains_key(PROXY_LABEL));
+            && !self.metadata.labels.is_some_and(|labels| labels.contains_key(PROXY_LABEL))
+            && !annotations.keys().any(|key| CILIUM_ANNOTATIONS.iter().any(|it| key.starts_with(it)));
         Ok(Some(input::Service {
             uid: identity.uid.clone(),
             cluster_ips,

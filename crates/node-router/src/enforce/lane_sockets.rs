@@ -82,7 +82,7 @@ impl Sockets for LaneSockets {
             let for_all =
                 match (snapshot.sandboxes.get(&id), attempt.filter(|_| snapshot.generation.is_some())) {
                     (None, _) => Some(Reset::POD_DELETED),
-                    (Some(sandbox), Some(attempt)) if !snapshot.judge(sandbox, attempt).allows() => {
+                    (Some(sandbox), Some(attempt)) if snapshot.forbids(sandbox, attempt) => {
                         self.flows.revoked(Path::Lane, sandbox.clone(), attempt, sockets.len());
                         Some(Reset::POLICY)
                     }

@@ -14,6 +14,8 @@ const RESTART: &str = "The pod may take the lane, but its containers started wit
     restart the pod to move it off the overlay";
 const DEBUGGED: &str = "New connections take the overlay for as long as a container with power over the pod's \
     network runs in it";
+const LIMITED: &str = "In add-on mode hostlane enforces no bandwidth limit and sets no DSCP. The pod stays off the \
+    lane, so that any limit of the base plugin's holds";
 
 /// Raises an Event each time that a pod comes to need one.
 pub async fn advise(router: Arc<Router>) {
@@ -21,7 +23,9 @@ pub async fn advise(router: Arc<Router>) {
     loop {
         tokio::time::sleep(INTERVAL).await;
         let pods = tokio::task::block_in_place(|| router.lane_report().pods);
-        let due = BTreeSet::from_iter(pods.iter().filter_map(|(id, pod)| Some((*id, event_for(pod)?))));
+        let due = BTreeSet::from_iter(
+            pods.iter().filter_map(|(id, pod)| Some((*id, event_for(pod, router.inputs.config.is_addon())?))),
+        );
         let snapshot = router.snapshot();
         for (id, (reason, message)) in due.difference(&advised) {
             if let Some(pod) = snapshot.sandboxes.get(id).and_then(|it| it.pod.as_ref()) {
@@ -32,11 +36,12 @@ pub async fn advise(router: Arc<Router>) {
     }
 }
 
-fn event_for(pod: &PodReport) -> Option<(&'static str, &'static str)> {
+fn event_for(pod: &PodReport, is_addon: bool) -> Option<(&'static str, &'static str)> {
     match pod.ineligible? {
         // A pod with no container yet has missed nothing.
         Reason::NotInjected if !pod.facts.injected.is_empty() => Some(("RestartNeeded", RESTART)),
         Reason::Privileged if pod.facts.injected.values().any(|it| *it) => Some(("LaneLeft", DEBUGGED)),
+        Reason::Limit if is_addon => Some(("LimitNotEnforced", LIMITED)),
         _ => None,
     }
 }

@@ -16,6 +16,8 @@ use crate::{platform, sysctl};
 /// Kubernetes' default. No API tells of another.
 const NODE_PORTS: RangeInclusive<u16> = 30_000..=32_767;
 const NODES_NAMED: usize = 5;
+const OF_THE_OVERLAY: [&str; 8] =
+    ["overlay", "tunnel", "forwarding", "addresses", "shortcut", "links", "failsafe", "limits"];
 
 pub fn all(router: &Router) -> Vec<Check> {
     let (status, lane) = (status(router), router.lane_report());
@@ -56,7 +58,8 @@ pub fn all(router: &Router) -> Vec<Check> {
         ]);
     }
     let age = status.policy_age_seconds.map_or("of unknown age".into(), |age| format!("up to {age} s old"));
-    let no_controller = format!("not connected: the last policy holds, {age}, and new pods cannot start");
+    let new_pods = if status.addon { "get no shim" } else { "cannot start" };
+    let no_controller = format!("not connected: the last policy holds, {age}, and new pods {new_pods}");
     let lost = router.lost.borrow().join(", ");
     let lost =
         (!lost.is_empty()).then(|| format!("these have lost their network, and must be deleted: {lost}"));
@@ -130,12 +133,29 @@ pub fn all(router: &Router) -> Vec<Check> {
         ),
         check("limits", "every limit holds on both paths", limits_severity, unlimited.as_deref()),
     ]);
+    if status.addon {
+        checks.retain(|it| !OF_THE_OVERLAY.contains(&&*it.name));
+        let limited = lane.pods.values().filter(|pod| pod.ineligible == Some(Reason::Limit)).count();
+        let limited =
+            (limited > 0).then(|| format!("{limited} pod(s) have a limit, which only the base can enforce"));
+        checks.push(check(
+            "base",
+            "another plugin provides addresses, routes and policy",
+            Outcome::Warn,
+            limited.as_deref(),
+        ));
+    }
     checks
 }
 
 pub fn forwarding_fault(router: &Router) -> Option<String> {
     let snapshot = router.snapshot();
-    let mut families = snapshot.own_node()?.pod_cidrs.iter().map(|range| range.addr().is_ipv6());
+    let mut families = snapshot
+        .own_node()
+        .filter(|_| !snapshot.is_addon)?
+        .pod_cidrs
+        .iter()
+        .map(|range| range.addr().is_ipv6());
     families.find_map(platform::legacy_forwarding)
 }
 

@@ -18,6 +18,8 @@ use super::{pods, programs};
 use crate::snapshot::Snapshot;
 
 const PROGRAMS_NAMED: usize = 5;
+const BASE_DECIDES: &str =
+    "in add-on mode the base plugin enforces policy, or none: a denial here only withholds the lane";
 
 pub fn client_side(
     router: &Router,
@@ -67,6 +69,7 @@ pub fn client_side(
         }
     };
     let routes = backends.iter().flatten().map(route).collect();
+    notes.extend(snapshot.is_addon.then(|| BASE_DECIDES.into()));
     Ok(Explanation { source, destination, service: name.cloned(), reason: backends.err(), routes, notes })
 }
 

@@ -119,10 +119,12 @@ fn encode_node(scrape: &mut Scrape<'_>, router: &Router) -> fmt::Result {
 }
 
 fn encode_health(scrape: &mut Scrape<'_>, router: &Router, status: &NodeStatus) -> fmt::Result {
-    let probes = status.tunnels.iter().flat_map(|(peer, tunnel)| {
+    let snapshot = router.snapshot();
+    let probes = snapshot.neighbours().into_iter().flat_map(|(peer, _)| {
+        let tunnel = status.tunnels.get(peer);
         let outcomes = [
-            ("tunnel", Some(*tunnel != Tunnel::NoAnswer)),
-            ("mtu", Some(*tunnel != Tunnel::OnlySmallPackets)),
+            ("tunnel", tunnel.map(|it| *it != Tunnel::NoAnswer)),
+            ("mtu", tunnel.map(|it| *it != Tunnel::OnlySmallPackets)),
             ("lane", status.peers.get(peer).map(Option::is_none)),
         ];
         outcomes

@@ -18,6 +18,7 @@ pub fn status(router: &Router) -> NodeStatus {
     NodeStatus {
         node: snapshot.node_name.clone(),
         version: env!("CARGO_PKG_VERSION").into(),
+        addon: snapshot.is_addon,
         overlay_ready: router.network.is_ready(),
         lane_fault,
         shortcut_ready: router.has_shortcut(),
@@ -50,8 +51,8 @@ pub fn abilities(router: &Router) -> BTreeMap<String, bool> {
     let all = [
         (true, "the lane".into(), status.lane_fault.is_none()),
         (true, "the failsafe".into(), failsafe.is_none()),
-        (config.shortcut, "the shortcut".into(), status.shortcut_ready),
-        (has_neighbours, format!("the tunnel on port {}", config.vxlan_port), has_tunnel),
+        (config.shortcut && !status.addon, "the shortcut".into(), status.shortcut_ready),
+        (has_neighbours && !status.addon, format!("the tunnel on port {}", config.vxlan_port), has_tunnel),
         (has_neighbours, format!("the lane to other routers on port {}", config.peer_port), has_peer),
     ];
     all.into_iter().filter_map(|(is_meant, name, works)| is_meant.then_some((name, works))).collect()
@@ -60,7 +61,7 @@ pub fn abilities(router: &Router) -> BTreeMap<String, bool> {
 /// In the family that has the fewest.
 pub fn free_addresses(router: &Router) -> Option<u64> {
     let snapshot = router.snapshot();
-    let free = snapshot.own_node()?.pod_cidrs.iter().map(|range| {
+    let free = snapshot.own_node().filter(|_| !snapshot.is_addon)?.pod_cidrs.iter().map(|range| {
         let size = 1u64.checked_shl((range.max_prefix_len() - range.prefix_len()).into()).unwrap_or(u64::MAX);
         let taken =
             snapshot.sandboxes.values().filter(|it| it.addresses.iter().any(|own| range.contains(&own.0)));

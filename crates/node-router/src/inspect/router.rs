@@ -48,7 +48,10 @@ impl Router {
     }
 
     pub(super) fn has_shortcut(&self) -> bool {
-        self.inputs.config.shortcut && self.network.is_ready() && self.network.shortcut.fault().is_none()
+        !self.inputs.config.is_addon()
+            && self.inputs.config.shortcut
+            && self.network.is_ready()
+            && self.network.shortcut.fault().is_none()
     }
 
     pub(super) fn lane_report(&self) -> Report {

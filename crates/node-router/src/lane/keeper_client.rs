@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::path::PathBuf;
 use std::process::{self, Stdio};
 use std::sync::{Arc, mpsc};
@@ -17,7 +18,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use hostlane_keeper::control::{self, Answer, Channel, Command, FilterName, KeeperEvent};
 use hostlane_kernel::host;
 use hostlane_kernel::seccomp::Filter;
-use hostlane_model::paths::Paths;
+use hostlane_model::paths::{Paths, RUN_DIR};
 use hostlane_model::sandbox::SandboxId;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -231,13 +232,7 @@ impl Process {
     }
 
     fn greet(&mut self) -> Result<(String, Vec<u64>)> {
-        let socket =
-            net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-        [Timeout::Send, Timeout::Recv]
-            .into_iter()
-            .try_for_each(|it| set_socket_timeout(&socket, it, Some(ANSWER_TIMEOUT)))?;
-        net::connect(&socket, &SocketAddrUnix::new(self.paths.run.join(control::SOCKET))?)?;
-        self.channel = Some(Channel(UnixStream::from(socket)));
+        self.channel = Some(call_keeper(&self.paths.run)?);
         let (Answer::Hello { build, sandboxes, filters }, _) = self.call(&Command::Hello, None)? else {
             bail!("the keeper did not return a greeting");
         };
@@ -248,6 +243,22 @@ impl Process {
         }
         Ok((build, sandboxes))
     }
+}
+
+/// Has the keeper, if one runs, step aside: it stays only to answer the seccomp filters that it holds.
+pub fn linger() -> Result<()> {
+    let Ok(channel) = call_keeper(&host::on_node(RUN_DIR)) else { return Ok(()) };
+    channel.send(&Command::Linger, None)?;
+    channel.receive::<Answer>().map(drop).context("the keeper did not step aside")
+}
+
+fn call_keeper(run: &Path) -> Result<Channel> {
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    [Timeout::Send, Timeout::Recv]
+        .into_iter()
+        .try_for_each(|it| set_socket_timeout(&socket, it, Some(ANSWER_TIMEOUT)))?;
+    net::connect(&socket, &SocketAddrUnix::new(run.join(control::SOCKET))?)?;
+    Ok(Channel(UnixStream::from(socket)))
 }
 
 /// Ends the keeper and any predecessor that still relays, and waits until they are gone.

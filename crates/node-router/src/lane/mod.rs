@@ -25,6 +25,7 @@ mod session;
 mod setup;
 mod state;
 mod syn;
+pub mod teardown;
 #[cfg(test)]
 mod tests;
 
@@ -32,9 +33,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use hostlane_ebpf::guard::records::Role;
-use hostlane_ebpf::guard::{self, Guard, sockets};
-use hostlane_kernel::diag::SocketDiag;
+use hostlane_ebpf::guard::{self, sockets};
 use hostlane_kernel::host::{self, GuardPaths};
 use hostlane_kernel::netns;
 use hostlane_model::paths::Paths;
@@ -100,7 +99,7 @@ pub async fn start(inputs: Inputs, tasks: &Tasks) -> Result<Running> {
     let peers = peer_api::listen(config.peer_port).context("listening for other routers")?;
     let paths = GuardPaths::prepare().context("preparing the node's cgroups and bpffs")?;
     let guard = Arc::new(block_in_place(|| guard::load::load(&paths))?);
-    block_in_place(end_outsiders).context("ending connections outside the lane's namespace")?;
+    block_in_place(teardown::end_outsiders).context("ending connections outside the lane's namespace")?;
     let namespace = block_in_place(|| Namespace::open(config.clone(), guard.clone()));
     let namespace = namespace.context("setting up the lane's namespace")?;
     let filters = Subscription::to_filters_everywhere().context("watching filters and routes")?;
@@ -206,37 +205,6 @@ impl Running {
     pub fn note_container(&self, id: SandboxId, name: String, has_shim: bool) {
         self.lane.tell(move |state| state.update_pod(id, |pod| _ = pod.injected.insert(name, has_shim)));
     }
-}
-
-/// For a node with no lane: takes back what an earlier router granted, which nobody would judge again.
-pub fn close_admission() {
-    if let Ok(guard) = Guard::open(&host::pins()) {
-        guard.grants.clear();
-        guard.tickets.clear();
-    }
-    let _ = end_outsiders();
-}
-
-/// Ends the keeper and every lane connection, and leaves the guard on the host sockets that pods still hold.
-pub fn dismantle() -> Result<()> {
-    keeper_client::stop_all()?;
-    if host::pins().exists() {
-        guard::load::seal(&GuardPaths::prepare()?).context("leaving the guard on pods' sockets")?;
-    }
-    SocketDiag::of_lane()?.map_or(Ok(()), end_connections)?;
-    end_outsiders()?;
-    namespace::remove()
-}
-
-/// Version 0.1.0 made host sockets in the node's own namespace, where they are neither revoked nor shaped.
-fn end_outsiders() -> Result<()> {
-    end_connections(SocketDiag::open()?)
-}
-
-fn end_connections(mut diag: SocketDiag) -> Result<()> {
-    let sockets = guard::lane_sockets(&host::pins(), &mut diag)?;
-    let mut connections = sockets.iter().filter(|socket| socket.tag.role != Role::COMPANION);
-    connections.try_for_each(|socket| Ok(diag.destroy(socket).map(drop)?))
 }
 
 /// The node's programs keep their ports either way, but a connection to one could be taken for a lane connection.

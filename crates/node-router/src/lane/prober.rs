@@ -63,15 +63,15 @@ async fn send(lane: Lane, order: Order, checks: mpsc::UnboundedSender<Check>) {
     }
 }
 
-async fn watch(lane: Lane, WatchOrder { peer, serial, sandbox, syn }: WatchOrder) {
+async fn watch(lane: Lane, WatchOrder { peer, serial, sandbox, client, server }: WatchOrder) {
     let notify = |notice| lane.tell(move |state| state.server.tickets.notify(peer, notice));
-    let Ok(end) = sandbox.map(|it| End::open(&it.netns, syn.server, syn.client, false)).transpose() else {
+    let Ok(end) = sandbox.map(|it| End::open(&it.netns, server, client, false)).transpose() else {
         return;
     };
     notify(notice::Kind::Watching(Watching { serial }));
-    let arrived = match end {
-        Some(end) => end.watch(syn.sequence, WATCH).await,
-        None => false,
+    let sequence = match end {
+        Some(end) => end.watch(WATCH).await,
+        None => None,
     };
-    notify(notice::Kind::Watched(Watched { serial, arrived }));
+    notify(notice::Kind::Watched(Watched { serial, sequence }));
 }

@@ -76,8 +76,12 @@ impl Lane {
 
 fn pod_report(state: &State, id: SandboxId, pod: &Pod) -> PodReport {
     let lacks_shim = !pod.injected.values().any(|injected| *injected);
+    // An add-on sets nothing up for such a pod.
+    let is_left_alone = state.facts.snapshot.is_addon && lacks_shim;
+    let obstacle =
+        rules::eligible(&state.facts, id).err().filter(|it| !(is_left_alone && *it == Reason::NodeNotReady));
     PodReport {
-        ineligible: rules::eligible(&state.facts, id).err().or(lacks_shim.then_some(Reason::NotInjected)),
+        ineligible: obstacle.or(lacks_shim.then_some(Reason::NotInjected)),
         facts: pod.clone(),
         filters: live_filters(&state.parts.keeper.filters.borrow(), id),
         listeners: state

@@ -39,6 +39,8 @@ pub enum Obstacle {
     /// With the link's name.
     NotEthernet(String),
     Ipsec,
+    /// With the sign of it.
+    Encrypted(String),
 }
 
 /// What a pod's host sockets take up.
@@ -125,6 +127,7 @@ impl fmt::Display for Obstacle {
             Self::NoRoute => write!(formatter, "there is no route to it"),
             Self::NotEthernet(link) => write!(formatter, "its route takes {link}, which is not Ethernet"),
             Self::Ipsec => write!(formatter, "an IPsec policy covers it, which the lane would skip"),
+            Self::Encrypted(sign) => write!(formatter, "the lane might skip the base's encryption: {sign}"),
         }
     }
 }
@@ -146,7 +149,8 @@ pub fn eligible(facts: &Facts, id: SandboxId) -> Result<(&Arc<Sandbox>, &Pod), R
     let spec = facts.snapshot.pod_of(sandbox).ok_or(Reason::NodeNotReady)?;
     let obstacle = (spec.ineligible)
         .or(pod.is_redirected.then_some(Reason::Redirected))
-        .or((facts.cannot_shape && spec.limits.need_shaping()).then_some(Reason::Limit))
+        .or(((facts.cannot_shape || facts.snapshot.is_addon) && spec.limits.need_shaping())
+            .then_some(Reason::Limit))
         .or(pod.is_over_budget.then_some(Reason::Quota))
         .or((!pod.is_served || pod.is_stock || !facts.faults.is_empty()).then_some(Reason::NodeNotReady));
     obstacle.map_or(Ok((sandbox, pod)), Err)
@@ -180,6 +184,7 @@ pub fn route(facts: &Facts, backend: SocketAddr) -> Result<(&str, (NodeIp, NodeI
     let ends = ends.ok_or(Reason::AddressFamily)?;
     match facts.uplinks.get(&ends.1).ok_or(Reason::NodeNotReady)? {
         None => Ok((name, ends)),
+        Some(Obstacle::Encrypted(_)) => Err(Reason::Encrypted),
         Some(_) => Err(Reason::Uplink),
     }
 }
@@ -191,7 +196,10 @@ pub fn lane_ends(snapshot: &Snapshot, node: &str) -> Option<(NodeIp, NodeIp)> {
 
 /// A router speaks only for its own pods.
 pub fn speaks_for(snapshot: &Snapshot, node: &str, client: IpAddr) -> bool {
-    snapshot.view.nodes.get(node).is_some_and(|node| node.has_pod_at(client))
+    match snapshot.is_addon {
+        true => snapshot.view.addresses.get(&client).is_some_and(|own| **own == *node),
+        false => snapshot.view.nodes.get(node).is_some_and(|node| node.has_pod_at(client)),
+    }
 }
 
 /// Among the sandbox's own lane ports, the one for the listener that the overlay would reach at `server`.
@@ -221,10 +229,10 @@ pub fn admit<'a>(
 }
 
 /// A ticket for `port` stands while the same request would be admitted to the same port.
-pub fn review(port: &LanePort, admitted: Result<&LanePort, Reason>) -> Action {
+pub fn review(facts: &Facts, port: &LanePort, admitted: Result<&LanePort, Reason>) -> Action {
     match admitted {
         Ok(admitted) if admitted.id == port.id => Action::Keep,
-        Err(Reason::Denied) => Action::Forbid,
+        Err(Reason::Denied) if !facts.snapshot.is_addon => Action::Forbid,
         _ => Action::Retire,
     }
 }

@@ -87,7 +87,9 @@ impl Setup {
             self.lane.call(move |state| (state.facts.snapshot.clone(), served(state))).await;
         self.pods.retain(|id, pod| snapshot.holds(*id, &pod.sandbox));
         let unserved = pods.into_iter().filter(|(id, is_served)| !(*is_served && self.pods.contains_key(id)));
-        let unserved = Vec::from_iter(unserved.map(|(id, _)| id));
+        // An add-on leaves a pod alone until it is to get the shim.
+        let is_ours = |id: &SandboxId| !snapshot.is_addon || Paths::default().staged(*id).exists();
+        let unserved = Vec::from_iter(unserved.map(|(id, _)| id).filter(is_ours));
         for &id in &unserved {
             let outcome = self.serve(&snapshot.sandboxes[&id]).await.map_err(|error| format!("{error:#}"));
             self.lane.tell(move |state| state.end_serving(id, outcome));

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use hostlane_ebpf::guard::Guard;
@@ -30,6 +31,8 @@ use crate::snapshot::Snapshot;
 
 /// At this multiple of its budget, a pod loses connections.
 const HOARDING: u64 = 4;
+/// The base takes a while to enforce a change, so it is probed after each of these seconds.
+const BASE_LAGS: [u64; 4] = [0, 1, 3, 5];
 
 pub struct State {
     pub facts: Facts,
@@ -38,6 +41,8 @@ pub struct State {
     pub parts: Parts,
     /// What the guard was last told of each pod. One that is missing can dial nothing.
     published: BTreeMap<SandboxId, records::Pod>,
+    /// When every pair is to be probed again.
+    doubts: Vec<Duration>,
     ticks: u64,
 }
 
@@ -93,6 +98,7 @@ impl State {
             },
             parts,
             published: BTreeMap::new(),
+            doubts: Vec::new(),
             ticks: 0,
         };
         known.into_iter().filter(|id| !snapshot.sandboxes.contains_key(id)).for_each(|id| state.forget(id));
@@ -111,17 +117,23 @@ impl State {
             }
             let _ = self.parts.setup.try_send(());
         }
+        let (view, was) = (&snapshot.view, &before.view);
         let shaping_changed = std::mem::replace(&mut self.facts.cannot_shape, cannot_shape) != cannot_shape;
         if shaping_changed || snapshot.differs_beyond_services(&before) {
             self.reconcile();
             // The revoker has swept already, and does so again now that admission has closed.
             let _ = self.parts.revoker.send(Cause::Change);
             let _ = self.parts.setup.try_send(());
-        } else if !snapshot.view.services.is(&before.view.services) {
+        } else if !(view.services.is(&was.services) && view.addresses.is(&was.addresses)) {
             self.publish_pods();
             self.client.reconcile(&self.facts);
-            self.client
-                .forget_refusals(|to| snapshot.view.services.get(&to) != before.view.services.get(&to));
+            self.client.forget_refusals(|to| {
+                view.services.get(&to) != was.services.get(&to)
+                    || view.addresses.get(&to.ip()) != was.addresses.get(&to.ip())
+            });
+        }
+        if view.base_revision != was.base_revision {
+            self.doubts = BASE_LAGS.map(|lag| self.facts.now + Duration::from_secs(lag)).into();
         }
     }
 
@@ -139,6 +151,9 @@ impl State {
         self.ticks += 1;
         if self.server.ports.close(|_, is_listening| !is_listening) | self.check_quotas() {
             self.server.reconcile(&self.facts);
+        }
+        if self.doubts.extract_if(.., |due| *due <= self.facts.now).count() > 0 {
+            self.client.pairs.doubt(None, self.facts.now);
         }
         self.client.pairs.tick(&self.facts, &mut self.client.sessions);
         if self.ticks.is_multiple_of(2) {
@@ -355,7 +370,7 @@ impl State {
 
     /// Tells the guard and each pod's hints whether the pod may dial.
     fn publish_pods(&mut self) {
-        let ranges = AddressRanges::of(&self.facts.snapshot.view);
+        let ranges = AddressRanges::of(&self.facts.snapshot);
         for id in self.facts.pods.keys() {
             let wanted = rules::eligible(&self.facts, *id).ok().map(|(sandbox, _)| records::Pod {
                 max_connections: self.max_connections(sandbox),

@@ -83,12 +83,11 @@ impl End {
         Answer::Silence
     }
 
-    /// Whether the SYN arrives. It gets a reset too, since a listener whose backlog is full would not answer.
-    pub async fn watch(&self, sequence: u32, patience: Duration) -> bool {
-        let arrived =
-            self.receive(Instant::now() + patience, |it| it.flags == SYN && it.sequence == sequence).await;
-        let reset = Segment { sequence: 0, acknowledged: sequence.wrapping_add(1), flags: RST | ACK };
-        arrived.inspect(|_| self.send(&reset)).is_some()
+    /// The sequence number of the SYN that arrives. It gets a reset too, since a listener whose backlog is full would not answer.
+    pub async fn watch(&self, patience: Duration) -> Option<u32> {
+        let Segment { sequence, .. } = self.receive(Instant::now() + patience, |it| it.flags == SYN).await?;
+        self.send(&Segment { sequence: 0, acknowledged: sequence.wrapping_add(1), flags: RST | ACK });
+        Some(sequence)
     }
 
     fn send(&self, segment: &Segment) {
@@ -184,10 +183,13 @@ mod tests {
             let server = listener.local_addr().unwrap();
             let client = SocketAddr::new(server.ip(), 62_000);
             let [wary, trusting] = [false, true].map(|it| End::open(here, client, server, it).unwrap());
-            let witness = End::open(here, server, client, true).unwrap();
             assert_eq!(wary.ask(1, patience).await, Answer::Silence);
+            let witness = End::open(here, server, client, true).unwrap();
             assert_eq!(trusting.ask(u32::MAX, patience).await, Answer::Accepted);
-            assert!(witness.watch(u32::MAX, patience).await && !witness.watch(3, patience).await);
+            assert_eq!(
+                [witness.watch(patience).await, witness.watch(patience).await],
+                [Some(u32::MAX), None]
+            );
             listener.set_nonblocking(true).unwrap();
             assert_eq!(listener.accept().unwrap_err().kind(), io::ErrorKind::WouldBlock);
             drop(listener);

@@ -1,4 +1,4 @@
-//! The overlay. The rest of the router knows it only by [`start`], [`Status`] and [`uninstall`].
+//! The overlay. The rest of the router knows it only by [`start`], [`of_base`], [`Status`] and [`uninstall`].
 
 mod conflist;
 mod routes;
@@ -53,6 +53,18 @@ pub fn start(
         Network { config, shaping, shortcut: shortcut.clone(), netlink, conflist, refusal, wired: None };
     tasks.spawn("network", network.run(enforced, changes, status));
     Ok(Status { enforced: statuses, shortcut, refusal: refusals })
+}
+
+/// For add-on mode, in which there is nothing to set up, and the shaper stays idle.
+pub fn of_base(mut snapshots: Snapshots, shaping: Shaping, tasks: &Tasks) -> Status {
+    let (status, statuses) = watch::channel(None);
+    tasks.spawn("network", async move {
+        let _idle = shaping;
+        let _ = snapshots.wait_for(|it| it.generation.is_some()).await;
+        status.send_replace(Some(Enforced { revision: u64::MAX, ..Enforced::default() }));
+        std::future::pending().await
+    });
+    Status { enforced: statuses, shortcut: Shortcut::default(), refusal: watch::channel(None).1 }
 }
 
 impl Status {

@@ -28,7 +28,7 @@ pub fn read(path: &Path) -> anyhow::Result<Sandbox> {
 
 /// The sandboxes that exist now. Those whose records are damaged or gone come from the runtime's cache.
 pub fn recover(paths: &Paths) -> Vec<Sandbox> {
-    let boot_id = fs::read_to_string(host::on_node(BOOT_ID)).ok().map(|id| id.trim().to_owned());
+    let boot_id = boot_id();
     let exists = |sandbox: &Sandbox| {
         boot_id.as_ref().is_none_or(|id| *id == sandbox.boot_id) && netns::open(&sandbox.netns).is_ok()
     };
@@ -50,6 +50,10 @@ pub fn recover(paths: &Paths) -> Vec<Sandbox> {
         }
     }
     sandboxes
+}
+
+pub fn boot_id() -> Option<String> {
+    fs::read_to_string(host::on_node(BOOT_ID)).ok().map(|id| id.trim().to_owned())
 }
 
 pub fn write(paths: &Paths, sandbox: &Sandbox) -> anyhow::Result<()> {

@@ -59,7 +59,7 @@ fn run(
         warning = failure;
 
         // A pod that is being deleted looks lost for a moment.
-        let mut lost = lost(&snapshot, &paths);
+        let mut lost = if config.is_addon() { Lost::new() } else { lost(&snapshot, &paths) };
         if let Some(earlier) = suspected.replace(lost.clone()) {
             lost.retain(|name, _| earlier.contains_key(name));
         }

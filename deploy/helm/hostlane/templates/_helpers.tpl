@@ -131,12 +131,40 @@ livenessProbe:
 {{- (.Values.metrics).tokenSecret | default (ternary "hostlane-metrics" "" .Values.serviceMonitor.enabled) -}}
 {{- end }}
 
+{{/* The router's --mode. A render that can look nothing up sees no installed release. */}}
+{{- define "hostlane.mode" -}}
+{{- $installed := "unset" }}
+{{- $running := false }}
+{{- with lookup "apps/v1" "DaemonSet" .Release.Namespace "hostlane-router" }}
+{{- $installed = regexFind "--mode=[a-z]+" (join " " (first .spec.template.spec.containers).args) | trimPrefix "--mode=" | default "standalone" }}
+{{- $running = gt (int .status.numberReady) 0 }}
+{{- end }}
+{{- $mode := .Values.mode | default $installed }}
+{{- if and $running (ne (eq $mode "addon") (eq $installed "addon")) }}
+{{- fail (printf "mode cannot become %s while hostlane runs: uninstall it first" $mode) }}
+{{- end }}
+{{- $mode }}
+{{- end }}
+
+{{/* Empty unless in add-on mode. */}}
+{{- define "hostlane.addon" -}}
+{{- if eq (include "hostlane.mode" .) "addon" }}true{{ end }}
+{{- end }}
+
 {{/* The rules between values, which the schema cannot state. */}}
 {{- define "hostlane.validate" -}}
 {{- $first := .Values.lane.ports | splitList "-" | first | int }}
 {{- $last := .Values.lane.ports | splitList "-" | last | int }}
 {{- if or (lt $first 1024) (ge $first $last) (gt $last 65535) }}
 {{- fail (printf "lane.ports must be FIRST-LAST with 1024 <= FIRST < LAST <= 65535, not %s" .Values.lane.ports) }}
+{{- end }}
+{{- if include "hostlane.addon" . }}
+{{- $changed := dict "overlay.port" (ne (int .Values.overlay.port) 4789) "overlay.masquerade" (not .Values.overlay.masquerade) "policy.denyAction" (ne .Values.policy.denyAction "drop") "priorityNamespaces" .Values.priorityNamespaces }}
+{{- range $name, $isChanged := $changed }}
+{{- if $isChanged }}
+{{- fail (printf "%s needs hostlane's own overlay, and has no effect with mode=addon" $name) }}
+{{- end }}
+{{- end }}
 {{- end }}
 {{- $taken := dict }}
 {{- range $component := list "controller" "router" }}

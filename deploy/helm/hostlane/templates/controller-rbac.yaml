@@ -17,10 +17,20 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch]
+  {{- if include "hostlane.addon" . }}
+  {{- range $group, $kinds := (.Values.addon).policyKinds }}
+  {{- with $kinds }}
+  - apiGroups: [{{ quote $group }}]
+    resources: {{ toJson . }}
+    verbs: [list, watch]
+  {{- end }}
+  {{- end }}
+  {{- else }}
   # To keep the scheduler from a node whose router has gone.
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  {{- end }}
   # To learn which node a router speaks for.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]

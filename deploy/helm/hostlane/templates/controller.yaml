@@ -40,6 +40,14 @@ spec:
           command: [hostlane-controller]
           args:
             - run
+            {{- if include "hostlane.addon" . }}
+            - --addon
+            {{- range $group, $kinds := (.Values.addon).policyKinds }}
+            {{- range $kinds }}
+            - --policy-kinds={{ . }}.{{ $group }}
+            {{- end }}
+            {{- end }}
+            {{- end }}
             - --port={{ .Values.controller.port }}
             - --http-address=[::]:{{ .Values.controller.httpPort }}
             - --default-mode={{ .Values.defaultMode }}

@@ -1,4 +1,5 @@
 {{- include "hostlane.validate" . -}}
+{{- $addon := include "hostlane.addon" . -}}
 # The router has no role: its token only proves to the controller which node it runs on.
 apiVersion: v1
 kind: ServiceAccount
@@ -42,6 +43,13 @@ spec:
           command: [hostlane-router]
           args:
             - run
+            - --mode={{ include "hostlane.mode" . }}
+            {{- if $addon }}
+            - --assume-unencrypted={{ (.Values.addon).assumeUnencrypted | default false }}
+            {{- /* It only reads these, and a mount would create them. */}}
+            - {{ printf "--cni-bin-dir=/proc/1/root%s" .Values.paths.cniBin | quote }}
+            - {{ printf "--cni-conf-dir=/proc/1/root%s" .Values.paths.cniConf | quote }}
+            {{- end }}
             - --peer-port={{ .Values.router.port }}
             - --replica-port={{ .Values.controller.port }}
             - --http-address=[::]:{{ .Values.router.httpPort }}
@@ -80,8 +88,10 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /var/lib/hostlane}
             - {name: run, mountPath: /run/hostlane}
+            {{- if not $addon }}
             - {name: cni-bin, mountPath: /host/cni/bin}
             - {name: cni-conf, mountPath: /host/cni/net.d}
+            {{- end }}
             - {name: nri, mountPath: /host/nri}
             - {name: ca, mountPath: /etc/hostlane/ca, readOnly: true}
             - {name: token, mountPath: /etc/hostlane/token, readOnly: true}
@@ -91,8 +101,10 @@ spec:
       volumes:
         {{- $paths := .Values.paths }}
         {{- range $name, $path := dict "state" "/var/lib/hostlane" "run" "/run/hostlane" "cni-bin" $paths.cniBin "cni-conf" $paths.cniConf "nri" (dir $paths.nriSocket) }}
+        {{- if not (and $addon (hasPrefix "cni-" $name)) }}
         - name: {{ $name }}
           hostPath: {path: {{ quote $path }}, type: DirectoryOrCreate}
+        {{- end }}
         {{- end }}
         # The controller creates this when it first starts.
         - name: ca

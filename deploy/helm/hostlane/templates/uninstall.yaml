@@ -50,19 +50,23 @@ spec:
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
+          {{- if not (include "hostlane.addon" .) }}
           volumeMounts:
             - {name: cni-bin, mountPath: /host/cni/bin}
             - {name: cni-conf, mountPath: /host/cni/net.d}
+          {{- end }}
       containers:
         - name: done
           command: [hostlane-router, idle]
           {{- include "hostlane.container" . | nindent 10 }}
           {{- include "hostlane.unprivileged" . | nindent 10 }}
+      {{- if not (include "hostlane.addon" .) }}
       volumes:
         {{- range $name, $path := dict "cni-bin" .Values.paths.cniBin "cni-conf" .Values.paths.cniConf }}
         - name: {{ $name }}
           hostPath: {path: {{ quote $path }}, type: DirectoryOrCreate}
         {{- end }}
+      {{- end }}
 ---
 apiVersion: v1
 kind: ServiceAccount

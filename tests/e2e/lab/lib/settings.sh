@@ -28,6 +28,8 @@ joined() {
   for family in $1; do "${@:2}" "$family"; done | paste -sd,
 }
 
+has_base() { [[ $LAB_CNI != @(hostlane|none) ]]; }
+
 one_of() {
   [[ " ${*:2} " == *" ${!1} "* ]] || die "$1 must be one of: ${*:2} (not '${!1}')"
 }
@@ -36,11 +38,13 @@ one_of() {
 choose_settings() {
   : "${LAB_NODES:=2}" "${LAB_FAMILY:=ipv4}" "${LAB_NODE_FAMILY:=$LAB_FAMILY}"
   : "${LAB_CNI:=hostlane}" "${LAB_PROXY:=iptables}" "${LAB_HELM_ARGS:=}" "${LAB_VMS:=}" "${LAB_KERNEL:=bookworm}"
-  : "${LAB_VM_ARCH:=$(architecture)}"
+  : "${LAB_VM_ARCH:=$(architecture)}" "${LAB_ADDON:=false}"
   one_of LAB_NODES {1..9}
   one_of LAB_FAMILY ipv4 ipv6 dual
   one_of LAB_NODE_FAMILY ipv4 ipv6 dual
-  one_of LAB_CNI hostlane ptp none
+  one_of LAB_CNI hostlane ptp vxlan kube-router none
+  one_of LAB_ADDON false true
+  [[ $LAB_CNI != @(vxlan|kube-router) ]] || one_of LAB_FAMILY ipv4
   one_of LAB_PROXY iptables nftables
   one_of LAB_KERNEL bookworm trixie sid
   one_of LAB_VM_ARCH amd64 arm64
@@ -48,7 +52,7 @@ choose_settings() {
 
 save_settings() {
   local name
-  for name in LAB_{NODES,FAMILY,NODE_FAMILY,CNI,PROXY,HELM_ARGS,VMS,KERNEL,VM_ARCH}; do
+  for name in LAB_{NODES,FAMILY,NODE_FAMILY,CNI,ADDON,PROXY,HELM_ARGS,VMS,KERNEL,VM_ARCH}; do
     printf 'export %s=%q\n' "$name" "${!name}"
   done >"$LAB_DIR/settings"
 }

@@ -31,9 +31,12 @@ fn mismatches(pods: &[Pod], from: &'static str, expected: impl Fn(&Flow) -> Opti
         .probe(flows.iter().map(|flow| Target { udp: flow.udp, ..Target::hasty(address(flow)) }));
     let compare = |(flow, outcome): (&Flow, Outcome)| {
         let seen = outcome.map(|connection| connection.path());
-        let wanted = expected(flow).ok_or_else(|| "ETIMEDOUT".to_owned());
+        let wanted = expected(flow);
+        let is_right = seen
+            .as_ref()
+            .map_or_else(|error| wanted.is_none() && is_error(error, "ETIMEDOUT"), |it| Some(*it) == wanted);
         let protocol = if flow.udp { "UDP" } else { "TCP" };
-        (seen != wanted)
+        (!is_right)
             .then(|| format!("\n{from} to {}:{}/{protocol}: {seen:?}, not {wanted:?}", flow.to, flow.port))
     };
     flows.iter().zip(outcomes).filter_map(compare).collect()

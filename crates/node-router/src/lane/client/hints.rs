@@ -10,20 +10,21 @@ use std::time::Duration;
 
 use hostlane_ebpf::guard::records::Address;
 use hostlane_model::address::Family;
-use hostlane_model::view::NodeView;
 use hostlane_wire::HINTS_FILE;
 use hostlane_wire::hints::{self, Hint, Slot};
 
 use crate::lane::random::random_id;
+use crate::snapshot::Snapshot;
 
 /// Per family, the first and last address of the pods, and of the Services.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct AddressRanges([(u128, u128); hints::RANGES]);
 
 impl AddressRanges {
-    pub fn of(view: &NodeView) -> Self {
-        let cidrs = || view.nodes.values().flat_map(|node| &node.pod_cidrs);
-        let pods = |family| range(cidrs().flat_map(|cidr| [cidr.network(), cidr.broadcast()]), family);
+    pub fn of(Snapshot { view, is_addon, .. }: &Snapshot) -> Self {
+        let cidrs = || view.nodes.values().flat_map(|node| &node.pod_cidrs).filter(|_| !is_addon);
+        let ends = || cidrs().flat_map(|cidr| [cidr.network(), cidr.broadcast()]);
+        let pods = |family| range(ends().chain(view.addresses.keys().copied()), family);
         let services = |family| range(view.services.keys().map(SocketAddr::ip), family);
         Self([pods(Family::V4), pods(Family::V6), services(Family::V4), services(Family::V6)])
     }

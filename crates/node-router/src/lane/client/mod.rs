@@ -104,7 +104,7 @@ impl Client {
         let (plan, (sandbox, _)) = (self.plan(facts, dialed)?, rules::eligible(facts, dialed.0)?);
         if let Some((backend, _)) = plan.backends.iter().find(|(_, allowed)| !allowed) {
             // If only some are denied, kube-proxy may well pick another.
-            if plan.backends.iter().all(|(_, allowed)| !allowed) {
+            if plan.backends.iter().all(|(_, allowed)| !allowed) && !facts.snapshot.is_addon {
                 let attempt = Attempt::tcp(Direction::Egress, backend.ip(), backend.port());
                 self.flows.denied(Path::Lane, sandbox.clone(), attempt, None);
             }
@@ -131,9 +131,9 @@ impl Client {
                 server_address: address::encode(backend.ip()),
                 server_port: backend.port().into(),
             }));
-            // Beside the request, unless many may be refused.
-            if plan.backends.len() == 1 {
-                self.pairs.ask(facts, (dialed.0, *backend));
+            // Beside the request, unless many may be refused, or the server may be a pod that is to be left alone.
+            if plan.backends.len() == 1 && !facts.snapshot.is_addon {
+                self.pairs.ask(facts, (dialed.0, *backend), link);
             }
         }
         Ok(Some(Dial { dialed, plan, began: facts.now, asked, waiters: Vec::new() }))
@@ -155,7 +155,7 @@ impl Client {
                 {
                     dial.asked[index(serial)].1 = Some(held);
                     let pair = (dial.dialed.0, dial.plan.backends[index(serial)].0);
-                    self.pairs.ask(facts, pair);
+                    self.pairs.ask(facts, pair, &link);
                     match self.pairs.is_open(pair) {
                         Some(false) => self.judge(facts, Some((pair, Verdict::Blocked))),
                         _ => self.complete_dials(facts),
@@ -181,7 +181,7 @@ impl Client {
                     let index = grant.tickets.iter().position(is_it);
                     index.inspect(|index| withdrawn = Some((*id, grant.plan.backends[*index].0))).is_none()
                 });
-                self.pairs.forget(|pair| Some(pair) == withdrawn);
+                withdrawn.into_iter().for_each(|pair| self.pairs.start_over(facts, pair));
                 self.refuse(facts, Reason::NodeNotReady, |_, it| {
                     it.asked.iter().flat_map(|it| &it.1).any(is_it)
                 });
@@ -192,7 +192,7 @@ impl Client {
             notice::Kind::Retry(_) => self.forget_refusals(|_| true),
             notice::Kind::Watching(watching) => self.pairs.watching(facts, link.lease, watching.serial),
             notice::Kind::Watched(watched) => {
-                let verdict = self.pairs.watched(link.lease, watched.serial, watched.arrived);
+                let verdict = self.pairs.watched(link.lease, watched.serial, watched.sequence);
                 self.judge(facts, verdict);
             }
             notice::Kind::Recheck(_) => self.pairs.doubt(Some(&link.node), facts.now),
@@ -267,8 +267,9 @@ impl Client {
         self.grants.retain(|_, grant| !grant.tickets.iter().any(is_barred));
         self.pairs.forget(|(id, server)| {
             let attempt = Attempt::tcp(Direction::Egress, server.ip(), server.port());
-            facts.snapshot.sandboxes.get(&id).is_none_or(|it| !facts.snapshot.judge(it, attempt).allows())
+            facts.snapshot.sandboxes.get(&id).is_none_or(|it| facts.snapshot.forbids(it, attempt))
         });
+        self.pairs.reconcile(facts);
         let has_moved =
             |node: &String, it: &mut Session| rules::lane_ends(&facts.snapshot, node) != Some(it.link.ends);
         for (_, session) in Vec::from_iter(self.sessions.by_node.extract_if(.., has_moved)) {

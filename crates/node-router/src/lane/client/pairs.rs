@@ -2,6 +2,7 @@
 //!
 //! The lane skips filters that it cannot know, so it asks the network. A dial waits for the answer to a bare SYN.
 //! Later probes are also watched for by the server's router, which tells a filter from a closed or busy listener.
+//! In add-on mode a dial's probe is watched too: that proves the server's node, and that no proxy of the base's answered.
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,6 +16,7 @@ use hostlane_model::address::{Family, NodeIp};
 use hostlane_model::sandbox::{Sandbox, SandboxId};
 use tokio::sync::mpsc;
 
+use super::grants::Link;
 use super::sessions::Sessions;
 use crate::lane::random::random_id;
 use crate::lane::rules::{self, Facts};
@@ -84,6 +86,7 @@ struct Probe {
     pair: Pair,
     syn: Syn,
     began: Duration,
+    is_for_dial: bool,
     /// The lease of the session on which the server's router watches.
     witness: Option<u64>,
     answer: Option<Answer>,
@@ -106,15 +109,12 @@ impl Pairs {
         self.known.get(&pair)?.is_open
     }
 
-    /// For a dial: finds out, unless that is known or under way.
-    pub fn ask(&mut self, facts: &Facts, pair: Pair) {
+    /// For a dial: finds out, unless that is known or under way. `link` leads to the server's router.
+    pub fn ask(&mut self, facts: &Facts, pair: Pair, link: &Link) {
         let is_new =
             self.note(facts, pair, facts.now + FIRST_WATCH).is_some_and(|known| known.is_open.is_none());
-        if is_new
-            && !self.probes.values().any(|probe| probe.pair == pair && probe.witness.is_none())
-            && let Some(serial) = self.begin(facts, pair, None)
-        {
-            self.send(facts, serial, DIAL_PATIENCE);
+        if is_new && !self.probes.values().any(|probe| probe.pair == pair && probe.is_for_dial) {
+            self.begin(facts, pair, Some(link).filter(|_| facts.snapshot.is_addon), true);
         }
     }
 
@@ -134,6 +134,22 @@ impl Pairs {
         if self.known.get(&pair).is_some_and(|known| !known.is_followed) {
             self.forget(|other| other == pair);
         }
+    }
+
+    /// For a ticket that was withdrawn. In add-on mode only the probes can end its connections, so they go on.
+    pub fn start_over(&mut self, facts: &Facts, pair: Pair) {
+        match self.known.get_mut(&pair).filter(|_| facts.snapshot.is_addon) {
+            Some(known) => (known.is_open, known.is_followed) = (None, true),
+            None => self.forget(|other| other == pair),
+        }
+    }
+
+    /// Forgets the pairs whose server's address is now on another node.
+    pub fn reconcile(&mut self, facts: &Facts) {
+        let has_moved = |server: SocketAddr, known: &Known| {
+            facts.snapshot.view.addresses.get(&server.ip()).is_some_and(|node| **node != known.node.0)
+        };
+        self.known.retain(|(_, server), known| !has_moved(*server, known));
     }
 
     pub fn forget(&mut self, is_over: impl Fn(Pair) -> bool) {
@@ -173,12 +189,13 @@ impl Pairs {
 
     pub fn watching(&mut self, facts: &Facts, lease: u64, serial: u64) {
         if self.probes.get(&serial).is_some_and(|probe| probe.witness == Some(lease)) {
-            self.send(facts, serial, PATIENCE);
+            self.send(facts, serial);
         }
     }
 
-    pub fn watched(&mut self, lease: u64, serial: u64, arrived: bool) -> Option<(Pair, Verdict)> {
-        self.probes.get_mut(&serial).filter(|probe| probe.witness == Some(lease))?.arrived = Some(arrived);
+    pub fn watched(&mut self, lease: u64, serial: u64, sequence: Option<u32>) -> Option<(Pair, Verdict)> {
+        let probe = self.probes.get_mut(&serial).filter(|probe| probe.witness == Some(lease))?;
+        probe.arrived = Some(sequence == Some(probe.syn.sequence));
         self.settle(serial)
     }
 
@@ -188,8 +205,9 @@ impl Pairs {
     }
 
     fn settle(&mut self, serial: u64) -> Option<(Pair, Verdict)> {
-        let Probe { pair, began, witness, answer, arrived, .. } = *self.probes.get(&serial)?;
+        let Probe { pair, began, is_for_dial, witness, answer, arrived, .. } = *self.probes.get(&serial)?;
         let (passed, is_miss) = match (answer?, witness.map(|_| arrived)) {
+            (Answer::Silence, _) if is_for_dial => (false, false),
             (_, Some(None)) => return None,
             (answer, None) => (answer == Answer::Accepted, false),
             (Answer::Silence, _) | (Answer::Reset, Some(Some(false))) => (false, true),
@@ -199,10 +217,10 @@ impl Pairs {
         self.probes.remove(&serial);
         let known = self.known.get_mut(&pair)?;
         let was_open = known.is_open.replace(passed) == Some(true);
-        if witness.is_some() {
+        if !is_for_dial {
             known.misses = if is_miss { known.misses.saturating_add(1) } else { 0 };
         }
-        let is_urgent = witness.is_none() || known.is_suspect();
+        let is_urgent = is_for_dial || known.is_suspect();
         match (passed, is_urgent) {
             (true, _) => return (!was_open).then_some((pair, Verdict::Opened)),
             (false, true) => known.due = began + AFTER_MISS,
@@ -236,30 +254,46 @@ impl Pairs {
         let known = self.known.get_mut(&pair)?;
         known.due = facts.now + INTERVAL;
         let link = sessions.keep(&known.node.0, known.node.1, facts.now).link.clone();
-        let serial = self.begin(facts, pair, Some(link.lease))?;
-        let Syn { client, server, .. } = self.probes[&serial].syn;
-        link.send(request::Kind::Watch(Watch {
-            serial,
-            client_address: address::encode(client.ip()),
-            client_port: client.port().into(),
-            server_address: address::encode(server.ip()),
-            server_port: server.port().into(),
-        }));
+        self.begin(facts, pair, Some(&link), false)
+    }
+
+    fn begin(
+        &mut self,
+        facts: &Facts,
+        pair @ (id, server): Pair,
+        witness: Option<&Link>,
+        is_for_dial: bool,
+    ) -> Option<()> {
+        let (source, serial) =
+            (facts.snapshot.sandboxes.get(&id)?.address(Family::of(server.ip()))?, random_id());
+        let client = SocketAddr::new(source.0, FIRST_PORT + serial as u16 % (u16::MAX - FIRST_PORT));
+        let (syn, lease) =
+            (Syn { client, server, sequence: random_id() as u32 }, witness.map(|link| link.lease));
+        let probe =
+            Probe { pair, syn, began: facts.now, is_for_dial, witness: lease, answer: None, arrived: None };
+        self.probes.insert(serial, probe);
+        match witness {
+            None => self.send(facts, serial),
+            Some(link) => link.send(request::Kind::Watch(Watch {
+                serial,
+                client_address: address::encode(client.ip()),
+                client_port: client.port().into(),
+                server_address: address::encode(server.ip()),
+                server_port: server.port().into(),
+            })),
+        }
         Some(())
     }
 
-    fn begin(&mut self, facts: &Facts, pair @ (id, server): Pair, witness: Option<u64>) -> Option<u64> {
-        let (source, serial) =
-            (facts.snapshot.sandboxes.get(&id)?.address(Family::of(server.ip()))?, random_id());
-        let port = FIRST_PORT + (serial >> 32) as u16 % (u16::MAX - FIRST_PORT);
-        let syn = Syn { client: SocketAddr::new(source.0, port), server, sequence: serial as u32 };
-        self.probes
-            .insert(serial, Probe { pair, syn, began: facts.now, witness, answer: None, arrived: None });
-        Some(serial)
+    /// What a witness would see, by serial.
+    #[cfg(test)]
+    pub fn sequences(&self) -> impl Iterator<Item = (u64, u32)> {
+        self.probes.iter().map(|(serial, probe)| (*serial, probe.syn.sequence))
     }
 
-    fn send(&self, facts: &Facts, serial: u64, patience: Duration) {
-        let Probe { pair: (id, _), syn, .. } = self.probes[&serial];
+    fn send(&self, facts: &Facts, serial: u64) {
+        let Probe { pair: (id, _), syn, is_for_dial, .. } = self.probes[&serial];
+        let patience = if is_for_dial { DIAL_PATIENCE } else { PATIENCE };
         if let (Some(sandbox), Some(pod)) = (facts.snapshot.sandboxes.get(&id), facts.pods.get(&id)) {
             let (sandbox, is_redirected) = (sandbox.clone(), pod.is_redirected);
             let _ = self.orders.send(Order { serial, sandbox, syn, patience, is_redirected });

@@ -2,6 +2,7 @@
 //!
 //! A container with NET_ADMIN can change any of that through a host socket, so each change is put right at once.
 
+mod encryption;
 mod inside;
 mod sysctls;
 mod uplinks;
@@ -97,12 +98,12 @@ impl Namespace {
         let (links, namespace) = self.ensure_link()?;
         // Until the controller is heard from, the previous router's routes stand.
         let Some(own) = snapshot.own_node() else { return Ok(Uplinks::new()) };
-        let found = uplinks::find(&self.node, &links, own, snapshot, self.config.mtu)
+        let found = uplinks::find(&self.node, &links, own, snapshot, &self.config)
             .context("finding the way to each node")?;
         let usable =
             BTreeMap::from_iter(found.iter().filter_map(|(node, it)| Some((node.0, *it.as_ref().ok()?))));
 
-        let mut guarded = uplinks::arrivals(&self.node, &links, usable.values())?;
+        let mut guarded = uplinks::arrivals(&self.node, &links, usable.values(), snapshot)?;
         for link in &guarded {
             boundary::attach(&host::pins(), Way::In, *link)
                 .with_context(|| format!("attaching to link {link}"))?;

@@ -9,10 +9,12 @@ use hostlane_model::sandbox::LINK_PREFIX;
 use hostlane_model::view::Node;
 use hostlane_model::wiring::{TUNNEL, tunnel_overhead};
 use ipnet::IpNet;
-use rtnetlink::packet_route::address::AddressScope;
+use rtnetlink::packet_route::address::{AddressAttribute, AddressScope};
 use rtnetlink::packet_route::link::{LinkAttribute, LinkLayerType, LinkMessage};
 use rtnetlink::packet_route::route::RouteAttribute;
 
+use super::encryption;
+use crate::config::Config;
 use crate::lane::rules::Obstacle;
 use crate::netlink::routing::{Routing, gateway_of, mtu_of};
 use crate::netlink::{LOOPBACK, Links, find, xfrm};
@@ -26,19 +28,21 @@ pub struct Uplink {
     pub mtu: u32,
 }
 
-/// For every node of the snapshot, `own` included. An operator who has set `pod_mtu` knows of a narrow path.
+/// For every node of the snapshot, `own` included. An operator who has set the pods' MTU knows of a narrow path.
 pub fn find(
     routing: &Routing,
     links: &Links,
     own: &Node,
     snapshot: &Snapshot,
-    pod_mtu: Option<u32>,
+    config: &Config,
 ) -> io::Result<BTreeMap<NodeIp, Result<Uplink, Obstacle>>> {
     let by_index: HashMap<_, _> =
         links.iter().map(|(name, link)| (link.header.index, (name, link))).collect();
     let overhead = tunnel_overhead(own.addresses.first().is_none_or(|address| address.0.is_ipv4()));
-    let path_mtu = pod_mtu.map_or(u32::MAX, |mtu| mtu + overhead);
+    let path_mtu = config.mtu.map_or(u32::MAX, |mtu| mtu + overhead);
     let protected = xfrm::protected()?;
+    let encrypted =
+        config.is_addon().then(|| encryption::sign(config, links, own, !protected.is_empty())).flatten();
     let way = |node: &Node, source: IpAddr, destination: IpAddr| {
         if source == destination {
             return Ok(Uplink { source, next_hop: destination, link: LOOPBACK, mtu: 0 });
@@ -46,6 +50,9 @@ pub fn find(
         // A redirect skips the node's policies, so the lane would send in clear what the overlay does not.
         if protected.iter().any(|(from, to)| covers(from, own) && covers(to, node)) {
             return Err(Obstacle::Ipsec);
+        }
+        if let Some(sign) = &encrypted {
+            return Err(Obstacle::Encrypted(sign.clone()));
         }
         let route = routing.route(source, destination).map_err(|_| Obstacle::NoRoute)?;
         let found = find!(route.attributes, RouteAttribute::Oif).and_then(|index| by_index.get(index));
@@ -69,8 +76,18 @@ pub fn arrivals<'a>(
     routing: &Routing,
     links: &Links,
     uplinks: impl Iterator<Item = &'a Uplink>,
+    snapshot: &Snapshot,
 ) -> io::Result<Vec<u32>> {
-    let addressed = routing.addresses()?.into_iter().filter(|it| it.header.scope == AddressScope::Universe);
+    // A base's bridge, tunnel and pods' links have addresses too.
+    let is_the_nodes = |address: &IpAddr| {
+        let mut own =
+            snapshot.own_node().into_iter().flat_map(|it| it.addresses.iter().chain(&it.other_addresses));
+        !snapshot.is_addon || own.any(|own| own.0 == *address)
+    };
+    let addressed = routing.addresses()?.into_iter().filter(|it| {
+        it.header.scope == AddressScope::Universe
+            && find!(it.attributes, AddressAttribute::Address).is_some_and(is_the_nodes)
+    });
     let candidates =
         BTreeSet::from_iter(addressed.map(|it| it.header.index).chain(uplinks.map(|it| it.link)));
     let carriers = links.iter().filter(|(name, link)| can_carry(name, link));

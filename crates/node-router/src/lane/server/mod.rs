@@ -20,7 +20,6 @@ use tokio::sync::mpsc;
 use self::ports::Ports;
 use self::tickets::Tickets;
 use super::rules::{self, Action, Facts, LanePort};
-use super::syn::Syn;
 use crate::flows::Flows;
 
 /// What a probe's two ends believe that they are. No packet carries either address.
@@ -41,7 +40,8 @@ pub struct WatchOrder {
     pub serial: u64,
     /// `None` if no pod has the server's address.
     pub sandbox: Option<Arc<Sandbox>>,
-    pub syn: Syn,
+    pub client: SocketAddr,
+    pub server: SocketAddr,
 }
 
 /// The lane port that other routers probe.
@@ -112,8 +112,7 @@ impl Server {
         (rules::speaks_for(&facts.snapshot, &peer.node, client.ip()) && client.is_ipv4() == server.is_ipv4())
             .then_some(())?;
         let (serial, sandbox) = (request.serial, facts.snapshot.sandbox_at(server.ip()).cloned());
-        let syn = Syn { client, server, sequence: serial as u32 };
-        self.watches.send(WatchOrder { peer: peer.id, serial, sandbox, syn }).ok()
+        self.watches.send(WatchOrder { peer: peer.id, serial, sandbox, client, server }).ok()
     }
 
     fn issue(&mut self, facts: &Facts, peer: &Peer, request: Admit) -> Result<(u64, u16), Reason> {
@@ -124,7 +123,9 @@ impl Server {
             return Err(Reason::NotAPod);
         }
         let admitted = self.admit(facts, client, server).copied();
-        if let (Err(Reason::Denied), Some(sandbox)) = (admitted, facts.snapshot.sandbox_at(server.ip())) {
+        if let (Err(Reason::Denied), Some(sandbox)) = (admitted, facts.snapshot.sandbox_at(server.ip()))
+            && !facts.snapshot.is_addon
+        {
             let attempt = Attempt::tcp(Direction::Ingress, client, server.port());
             self.flows.denied(Path::Lane, sandbox.clone(), attempt, Some(request.client_name));
         }
@@ -148,7 +149,11 @@ impl Server {
                 Some(_) if facts.snapshot.generation.is_none() => Action::Keep,
                 Some((port, sandbox)) => {
                     let ends = (ticket.client.ip(), ticket.server.with_port(port.bind.address.port()));
-                    rules::review(port, rules::admit(facts, sandbox, self.ports.of(port.sandbox), ends))
+                    rules::review(
+                        facts,
+                        port,
+                        rules::admit(facts, sandbox, self.ports.of(port.sandbox), ends),
+                    )
                 }
             }
         });

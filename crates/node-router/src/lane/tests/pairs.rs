@@ -58,7 +58,9 @@ impl Client {
                 let (serial, facts) = (watch.serial, &state.facts);
                 state.client.hear(facts, link, notice::Kind::Watching(Watching { serial }));
                 state.client.probed(facts, serial, answer);
-                state.client.hear(facts, link, notice::Kind::Watched(Watched { serial, arrived }));
+                let sequence =
+                    state.client.pairs.sequences().find(|it| arrived && it.0 == serial).map(|it| it.1);
+                state.client.hear(facts, link, notice::Kind::Watched(Watched { serial, sequence }));
                 self.probes += 1;
             }
         }

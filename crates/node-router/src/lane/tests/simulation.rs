@@ -140,6 +140,8 @@ impl World {
             }
         }
         let mut moved = false;
+        let sent =
+            BTreeMap::from_iter(self.nodes.iter().flat_map(|node| node.state.client.pairs.sequences()));
         for Node { state, probes, watches, .. } in &mut self.nodes {
             while let Some(order) = moves().then(|| probes.try_recv().ok()).flatten() {
                 let answer = if fastrand::u8(..30) == 0 { Answer::Silence } else { Answer::Accepted };
@@ -147,9 +149,9 @@ impl World {
                 moved = true;
             }
             while let Some(order) = moves().then(|| watches.try_recv().ok()).flatten() {
-                let (serial, arrived) = (order.serial, order.sandbox.is_some());
+                let (serial, sequence) = (order.serial, order.sandbox.and(sent.get(&order.serial).copied()));
                 state.server.tickets.notify(order.peer, notice::Kind::Watching(Watching { serial }));
-                state.server.tickets.notify(order.peer, notice::Kind::Watched(Watched { serial, arrived }));
+                state.server.tickets.notify(order.peer, notice::Kind::Watched(Watched { serial, sequence }));
             }
         }
         for Wire { from, to, session, peer, notices } in &mut self.wires {

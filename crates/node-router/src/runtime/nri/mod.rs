@@ -16,7 +16,6 @@ use hostlane_kernel::host;
 use hostlane_model::paths::Paths;
 use hostlane_model::reason::Reason;
 use hostlane_model::sandbox::Sandbox;
-use hostlane_model::view::LocalPod;
 use prost::Message;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -26,6 +25,7 @@ use tokio::task::block_in_place;
 use tokio::time::timeout;
 
 use self::framing::{Decoder, Frame};
+use super::adoption::Adoption;
 use crate::lane::Running;
 use crate::platform;
 use crate::snapshot::{Snapshot, Snapshots};
@@ -44,6 +44,10 @@ pub trait Injector: Send + Sync + 'static {
     fn injection(&self, sandbox_container_id: &str) -> Option<Injection>;
     /// Called for each container as it is created, and for each running one on connecting.
     fn observed(&self, sandbox_container_id: &str, container_name: &str, injected: bool);
+    /// `None` where the CNI plugin tells of sandboxes.
+    fn adoption(&self) -> Option<&Adoption> {
+        None
+    }
 }
 
 pub struct Injection {
@@ -53,9 +57,10 @@ pub struct Injection {
     pub launcher: bool,
 }
 
-struct LaneInjector {
-    lane: Option<Running>,
-    snapshots: Snapshots,
+pub struct LaneInjector {
+    pub lane: Option<Running>,
+    pub adoption: Option<Adoption>,
+    pub snapshots: Snapshots,
 }
 
 impl Injector for LaneInjector {
@@ -69,6 +74,10 @@ impl Injector for LaneInjector {
         let pod = snapshot.pod_of(sandbox);
         // A drained pod is to come back.
         if pod.and_then(|pod| pod.ineligible).is_some_and(|reason| reason != Reason::Drained) {
+            return None;
+        }
+        if let Some(Err(error)) = pod.and(self.adoption.as_ref()).map(|it| it.stage(sandbox)) {
+            tracing::warn!(cause = format!("{error:#}"), "a container goes without the shim");
             return None;
         }
         let prepare =
@@ -87,6 +96,10 @@ impl Injector for LaneInjector {
             lane.note_container(sandbox.id(), container_name.into(), injected);
         }
     }
+
+    fn adoption(&self) -> Option<&Adoption> {
+        self.adoption.as_ref()
+    }
 }
 
 fn sandbox_of<'a>(snapshot: &'a Snapshot, container_id: &str) -> Option<&'a Sandbox> {
@@ -96,18 +109,16 @@ fn sandbox_of<'a>(snapshot: &'a Snapshot, container_id: &str) -> Option<&'a Sand
 /// A pod that must end before the plugin registers. containerd makes a new plugin wait for every container
 /// that is stopping, and holds up all of the node's other containers meanwhile (containerd#14083).
 pub fn awaited_pod(snapshot: &Snapshot) -> Option<String> {
-    let pods = snapshot.sandboxes.values().filter_map(|sandbox| snapshot.pod_of(sandbox));
-    pods.filter(|pod| pod.stopping).map(LocalPod::full_name).next()
+    let has_sandbox = |uid| snapshot.sandboxes.values().flat_map(|it| &it.pod).any(|pod| pod.uid == uid);
+    // An add-on hears of most sandboxes only once it has registered.
+    let mut pods = snapshot.view.pods.iter();
+    pods.find(|(uid, pod)| pod.stopping && (snapshot.is_addon || has_sandbox(uid.as_str())))
+        .map(|(_, pod)| pod.full_name())
 }
 
 /// Serves the runtime at `socket`, reconnecting for ever. `connected` says whether it offers new containers.
-pub async fn run(
-    socket: PathBuf,
-    lane: Option<Running>,
-    mut snapshots: Snapshots,
-    connected: watch::Sender<bool>,
-) {
-    let (injector, mut last_error) = (LaneInjector { lane, snapshots: snapshots.clone() }, String::new());
+pub async fn run(socket: PathBuf, injector: LaneInjector, connected: watch::Sender<bool>) {
+    let (mut snapshots, mut last_error) = (injector.snapshots.clone(), String::new());
     let _ = timeout(VIEW_TIMEOUT, snapshots.wait_for(|snapshot| snapshot.generation.is_some())).await;
     while snapshots.wait_for(|snapshot| awaited_pod(snapshot).is_none()).await.is_ok() {
         let Err(error) = serve(&socket, &injector, &connected).await;

@@ -9,7 +9,8 @@ use prost::Message;
 
 use super::api::{
     Adjustment, ConfigureResponse, Container, ContainerState, CreateContainerRequest,
-    CreateContainerResponse, Event, Mount, SynchronizeRequest, SynchronizeResponse, Variable,
+    CreateContainerResponse, Event, Mount, PodSandbox, StateChangeEvent, StopPodSandboxRequest,
+    SynchronizeRequest, SynchronizeResponse, Variable,
 };
 use super::{Injection, Injector};
 
@@ -31,21 +32,37 @@ pub fn answer(injector: &dyn Injector, method: &str, payload: &[u8]) -> Answer {
 }
 
 fn try_answer(injector: &dyn Injector, method: &str, payload: &[u8]) -> Result<Answer, prost::DecodeError> {
-    let mut answer = Answer::default();
+    let (mut answer, adoption) = (Answer::default(), injector.adoption());
+    let stop =
+        |pod: Option<PodSandbox>| adoption.zip(pod).map_or((), |(adoption, pod)| adoption.remove(&pod));
     match method {
         "Configure" => {
-            let events = 1 << (Event::CreateContainer as i32 - 1);
+            let events = [Event::CreateContainer].into_iter().chain(adoption.map(|_| Event::StopPodSandbox));
+            let events = events.map(|event| 1 << (event as i32 - 1)).sum();
             answer.payload = ConfigureResponse { events }.encode_to_vec();
         }
         "Synchronize" => {
-            let SynchronizeRequest { containers, more } = Message::decode(payload)?;
+            let SynchronizeRequest { pods, containers, more } = Message::decode(payload)?;
+            if let Some(adoption) = adoption {
+                pods.iter().for_each(|pod| adoption.add(pod));
+                adoption.sweep();
+            }
             containers.iter().for_each(|container| report_existing(injector, container));
             answer = Answer { payload: SynchronizeResponse { more }.encode_to_vec(), synchronized: !more };
         }
         "CreateContainer" => {
-            let container = CreateContainerRequest::decode(payload)?.container;
+            let CreateContainerRequest { pod, container } = Message::decode(payload)?;
+            if let Some((adoption, pod)) = adoption.zip(pod) {
+                adoption.add(&pod);
+                adoption.await_pod(&pod);
+            }
             let adjustment = container.and_then(|container| create(injector, &container));
             answer.payload = CreateContainerResponse { adjustment }.encode_to_vec();
+        }
+        "StopPodSandbox" => stop(StopPodSandboxRequest::decode(payload)?.pod),
+        "StateChange" => {
+            let change = StateChangeEvent::decode(payload)?;
+            stop(change.pod.filter(|_| change.event == Event::StopPodSandbox as i32));
         }
         _ => {}
     }

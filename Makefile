@@ -26,7 +26,7 @@ suite = $(CARGO) test $(WORKSPACE) --test $(1) --no-run && \
 UNENFORCED := $(addprefix --skip ,truth_table:: policy_is_judged denies_it an_enforced)
 
 .PHONY: help build payload packages lab-tools lab-runtime lab-ready lab-up lab-reload lab-down \
-	demo bench test test-unit test-e2e test-lab-faults test-families test-upgrade test-apps test-endurance test-operations test-addon test-vm test-arm64 test-kernel \
+	demo bench bench-addon test test-unit test-e2e test-lab-faults test-families test-upgrade test-apps test-endurance test-operations test-addon test-vm test-arm64 test-kernel \
 	fuzz e2e-kind lint manifests image chart
 
 help: ## List the targets
@@ -46,6 +46,11 @@ bench: lab-ready ## Run the full benchmarks; ARGS go to hostlane-bench
 	@$(LAB)/images/build apps >/dev/null
 	@$(TOOLS) go -C benches/go mod download
 	@LAB_NAME=$${LAB_NAME:-bench} $(LAB)/with $(TARGET)/$(HOSTLANE_PROFILE)/hostlane-bench run $(ARGS)
+	@$(if $(filter-out -%,$(ARGS)),,$(MAKE) --no-print-directory bench-addon)
+
+bench-addon: lab-ready ## Compare the lane with a VXLAN base alone
+	@LAB_NAME=$${LAB_NAME:-bench} LAB_CNI=vxlan LAB_ADDON=true $(LAB)/with \
+		$(TARGET)/$(HOSTLANE_PROFILE)/hostlane-bench addon $(ARGS)
 
 test: lab-ready test-unit ## Run the unit, namespace and end-to-end tests
 	@$(MAKE) --no-print-directory test-e2e ARGS='--skip lab::'

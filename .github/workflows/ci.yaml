@@ -24,6 +24,7 @@ jobs:
         include:
           - {name: lab, command: bash .ci/run}
           - {name: kind, command: make e2e-kind}
+          - {name: addon, command: make test-addon}
           - {name: upgrade, command: make test-upgrade}
     steps:
       - uses: actions/checkout@v4

@@ -199,10 +199,13 @@ os.dup2(listener.fileno(), 100); os.execvp(sys.argv[3], sys.argv[3:])";
     }
 }
 
+pub fn over_kube_router() -> bool {
+    std::env::var("LAB_CNI").is_ok_and(|base| base == "kube-router")
+}
+
 /// Tests expect a denied connection to time out, but kube-router rejects it.
 pub fn is_error(error: &str, errno: &str) -> bool {
-    let is_rejected = std::env::var("LAB_CNI").is_ok_and(|base| base == "kube-router");
-    error == errno || is_rejected && (error, errno) == ("ECONNREFUSED", "ETIMEDOUT")
+    error == errno || over_kube_router() && (error, errno) == ("ECONNREFUSED", "ETIMEDOUT")
 }
 
 /// Runs `work`, which moves at least `bytes`. On the overlay they must all cross each pod's interface,

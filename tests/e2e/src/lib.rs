@@ -23,7 +23,9 @@ pub use chatter::Chatter;
 pub use cluster::{Component, any_address, nodes};
 pub use command::{Output, helm, in_repository, kubectl, lab, on_node, shell};
 pub use compile::{compile_c, compile_go};
-pub use connection::{Accept, Connection, Counters, End, Outcome, Path, Target, assert_carried, is_error};
+pub use connection::{
+    Accept, Connection, Counters, End, Outcome, Path, Target, assert_carried, is_error, over_kube_router,
+};
 pub use flood::{Flood, Reading};
 pub use namespace::{Namespace, Test};
 pub use node::{Inventory, NODE, Usage};

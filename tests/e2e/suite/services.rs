@@ -114,8 +114,10 @@ fn only_ready_endpoints_serve_and_terminating_ones_are_the_last_resort() {
     let test = Test::start();
     let service = expose(&test, "echo", json!({}));
     let gated = |name| backend(name, 1).spec(json!({"terminationGracePeriodSeconds": 300}));
-    let [client] = test.pods([pod("client")]);
-    client.await_failure(service, "ECONNREFUSED");
+    let [client, twin] = test.pods([pod("client"), pod("twin").path(Path::Overlay)]);
+    // kube-router accepts the packet ahead of the rule by which kube-proxy would refuse it.
+    let errno = if over_kube_router() { "ETIMEDOUT" } else { "ECONNREFUSED" };
+    [&twin, &client].iter().for_each(|pod| pod.await_failure(service, errno));
 
     test.apply(
         backend("unready", 1).spec(json!({"readinessGates": [{"conditionType": "hostlane.test/never"}]})).0,

@@ -220,6 +220,9 @@ pub fn admit<'a>(
     let best =
         ports.filter_map(|port| Some((port.bind.rank(server.ip())?, port))).max_by_key(|(rank, _)| *rank);
     match best.map(|(_, port)| port).filter(|port| port.is_open) {
+        _ if facts.snapshot.is_addon && route(facts, (client, 0).into()) == Err(Reason::Encrypted) => {
+            Err(Reason::Encrypted)
+        }
         _ if pod.is_at_quota => Err(Reason::Quota),
         _ if pod.foreign_ports.contains_key(&server.port()) => Err(Reason::ListenerOption),
         Some(_) if pod.partial_ports.contains(&server.port()) => Err(Reason::MixedListeners),

@@ -99,7 +99,7 @@ fn a_server_that_the_base_puts_a_proxy_before_never_gets_a_lane_connection() {
     let test = Test::start();
     let [client, neighbour, server, proxy, shell] =
         test.pods([pod("client"), pod("neighbour"), pod("server").on(1), pod("proxy").on(1), node_shell(0)]);
-    [&server, &proxy].map(|pod| pod.serve(80));
+    in_parallel([&server, &proxy], |pod| pod.serve(80));
     neighbour.await_path(server.at(80), Path::Lane);
     let rule = format!(
         "PREROUTING -s {} -d {} -j DNAT --to {}",
@@ -119,7 +119,7 @@ fn a_server_that_the_base_puts_a_proxy_before_never_gets_a_lane_connection() {
 fn a_sign_of_encryption_takes_the_lane_from_between_nodes_and_is_named() {
     let test = Test::exclusive();
     let [client, near, far, shell] = test.pods([pod("client"), pod("near"), pod("far").on(1), node_shell(0)]);
-    [&near, &far].map(|pod| pod.serve(80));
+    in_parallel([&near, &far], |pod| pod.serve(80));
     let policy = "src 192.0.2.1 dst 192.0.2.2 dir out";
     let conflist = "/proc/1/root/etc/cni/net.d/00-other.conflist";
     for (add, remove, sign) in [
@@ -142,11 +142,15 @@ fn a_sign_of_encryption_takes_the_lane_from_between_nodes_and_is_named() {
         ),
     ] {
         let held = Held::open(&client, &far, far.at(80), Path::Lane);
-        shell.sh(&add);
-        let _remove = Undo::by(|| drop(shell.sh(&remove)));
+        // A file is read again when a link changes, as one does for each new pod.
+        let change =
+            |script| shell.sh(&format!("{script}; ip link add other type ifb; ip link delete other"));
+        change(&add);
+        let _remove = Undo::by(|| drop(change(&remove)));
         held.assert_cut();
         client.assert_transfer(far.at(80), Path::Overlay);
         client.await_path(near.at(80), Path::Lane);
+        far.assert_transfer(near.at(80), Path::Overlay);
         assert!(test.await_check(0, "uplinks", "warn").contains(sign));
         assert_eq!(test.ask("explain client far:80")["routes"][0]["reason"], "encrypted");
         if sign == "VPN" {

@@ -42,6 +42,12 @@ fn mismatches(pods: &[Pod], from: &'static str, expected: impl Fn(&Flow) -> Opti
     flows.iter().zip(outcomes).filter_map(compare).collect()
 }
 
+/// kube-router takes a named egress port that has no peer for every port. The lane must not.
+fn base_lets_through(scenario: &str, flow: &Flow) -> bool {
+    let is_named = scenario.starts_with("a named port") && flow.from.starts_with('y');
+    over_kube_router() && is_named && !flow.udp && !flow.to.starts_with('x')
+}
+
 fn holds_with(path_of: fn(&str) -> Path) {
     let test = Test::start();
     let others = [Namespace::create(), Namespace::create()];
@@ -68,7 +74,12 @@ fn holds_with(path_of: fn(&str) -> Path) {
         let expected = |flow: &Flow| {
             let own = flow.from == flow.to;
             let lane = !flow.udp && !own && [flow.from, flow.to].map(path_of) == [Path::Lane; 2];
-            (own || (scenario.allows)(flow)).then_some(if lane { Path::Lane } else { Path::Overlay })
+            let allowed = own || (scenario.allows)(flow);
+            (allowed.then_some(if lane { Path::Lane } else { Path::Overlay })).or(base_lets_through(
+                scenario.name,
+                flow,
+            )
+            .then_some(Path::Overlay))
         };
         in_parallel(PODS, |from| {
             eventually(&format!("the table of '{}'", scenario.name), || {

@@ -17,6 +17,7 @@ use futures::future::select_all;
 use hostlane_ebpf::guard::boundary::{self, Way};
 use hostlane_ebpf::guard::{Guard, records};
 use hostlane_kernel::{host, netns};
+use hostlane_model::address::NodeIp;
 use hostlane_model::wiring::{LANE_LINK, LANE_MAC};
 use netlink_packet_core::NLM_F_CREATE;
 use rtnetlink::packet_route::RouteNetlinkMessage::NewLink;
@@ -26,7 +27,7 @@ use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep_until};
 
 use super::handle::Lane;
-use super::rules::{Fault, Uplinks};
+use super::rules::{Fault, Obstacle, Uplinks};
 use crate::config::Config;
 use crate::enforce::{INSPECTION, RETRY};
 use crate::netlink::routing::Routing;
@@ -98,7 +99,7 @@ impl Namespace {
         let (links, namespace) = self.ensure_link()?;
         // Until the controller is heard from, the previous router's routes stand.
         let Some(own) = snapshot.own_node() else { return Ok(Uplinks::new()) };
-        let found = uplinks::find(&self.node, &links, own, snapshot, &self.config)
+        let found = uplinks::find(&self.node, &links, own, snapshot, self.config.mtu)
             .context("finding the way to each node")?;
         let usable =
             BTreeMap::from_iter(found.iter().filter_map(|(node, it)| Some((node.0, *it.as_ref().ok()?))));
@@ -130,7 +131,10 @@ impl Namespace {
         }
         inside::address(&self.inside, namespace.inner_link, &usable).context("addressing its link")?;
         inside::route(&self.inside, namespace.inner_link, &usable).context("routing in it")?;
-        Ok(found.into_iter().map(|(node, uplink)| (node, uplink.err())).collect())
+        // The routes stay, so that the other end hears of each connection that is cut.
+        let encrypted = encryption::sign(&self.config, &links, own)?.map(Obstacle::Encrypted);
+        let beyond = |node: &NodeIp| encrypted.clone().filter(|_| !own.addresses.contains(node));
+        Ok(found.into_iter().map(|(node, uplink)| (node, uplink.err().or(beyond(&node)))).collect())
     }
 
     /// Returns the node's links too.

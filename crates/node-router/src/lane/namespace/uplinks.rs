@@ -13,8 +13,6 @@ use rtnetlink::packet_route::address::{AddressAttribute, AddressScope};
 use rtnetlink::packet_route::link::{LinkAttribute, LinkLayerType, LinkMessage};
 use rtnetlink::packet_route::route::RouteAttribute;
 
-use super::encryption;
-use crate::config::Config;
 use crate::lane::rules::Obstacle;
 use crate::netlink::routing::{Routing, gateway_of, mtu_of};
 use crate::netlink::{LOOPBACK, Links, find, xfrm};
@@ -28,21 +26,19 @@ pub struct Uplink {
     pub mtu: u32,
 }
 
-/// For every node of the snapshot, `own` included. An operator who has set the pods' MTU knows of a narrow path.
+/// For every node of the snapshot, `own` included. An operator who has set `pod_mtu` knows of a narrow path.
 pub fn find(
     routing: &Routing,
     links: &Links,
     own: &Node,
     snapshot: &Snapshot,
-    config: &Config,
+    pod_mtu: Option<u32>,
 ) -> io::Result<BTreeMap<NodeIp, Result<Uplink, Obstacle>>> {
     let by_index: HashMap<_, _> =
         links.iter().map(|(name, link)| (link.header.index, (name, link))).collect();
     let overhead = tunnel_overhead(own.addresses.first().is_none_or(|address| address.0.is_ipv4()));
-    let path_mtu = config.mtu.map_or(u32::MAX, |mtu| mtu + overhead);
+    let path_mtu = pod_mtu.map_or(u32::MAX, |mtu| mtu + overhead);
     let protected = xfrm::protected()?;
-    let encrypted =
-        config.is_addon().then(|| encryption::sign(config, links, own, !protected.is_empty())).flatten();
     let way = |node: &Node, source: IpAddr, destination: IpAddr| {
         if source == destination {
             return Ok(Uplink { source, next_hop: destination, link: LOOPBACK, mtu: 0 });
@@ -50,9 +46,6 @@ pub fn find(
         // A redirect skips the node's policies, so the lane would send in clear what the overlay does not.
         if protected.iter().any(|(from, to)| covers(from, own) && covers(to, node)) {
             return Err(Obstacle::Ipsec);
-        }
-        if let Some(sign) = &encrypted {
-            return Err(Obstacle::Encrypted(sign.clone()));
         }
         let route = routing.route(source, destination).map_err(|_| Obstacle::NoRoute)?;
         let found = find!(route.attributes, RouteAttribute::Oif).and_then(|index| by_index.get(index));

@@ -205,6 +205,7 @@ spec:
           command: [hostlane-router]
           args:
             - run
+            - --mode=unset
             - --peer-port=9641
             - --replica-port=9640
             - --http-address=[::]:9642

@@ -50,7 +50,7 @@ bench: lab-ready ## Run the full benchmarks; ARGS go to hostlane-bench
 
 bench-addon: lab-ready ## Compare the lane with a VXLAN base alone
 	@LAB_NAME=$${LAB_NAME:-bench} LAB_CNI=vxlan LAB_ADDON=true $(LAB)/with \
-		$(TARGET)/$(HOSTLANE_PROFILE)/hostlane-bench addon $(ARGS)
+		$(TARGET)/$(HOSTLANE_PROFILE)/hostlane-bench run addon --out $(TARGET)/bench/addon $(ARGS)
 
 test: lab-ready test-unit ## Run the unit, namespace and end-to-end tests
 	@$(MAKE) --no-print-directory test-e2e ARGS='--skip lab::'

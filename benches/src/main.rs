@@ -1,5 +1,6 @@
 //! Compares the lane with the host network and the overlay, on the cluster that `KUBECONFIG` names.
 
+mod addon;
 mod chart;
 mod costs;
 mod load;
@@ -100,7 +101,7 @@ fn run(options: &Run) -> Result<()> {
         .iter()
         .map(|workload| workload.name)
         .chain(OTHERS.map(|(name, _)| name))
-        .chain([shaping::NAME])
+        .chain([shaping::NAME, addon::NAME])
         .collect();
     for filter in &options.filters {
         let known = names.iter().any(|name| name.contains(filter));
@@ -135,7 +136,8 @@ fn run(options: &Run) -> Result<()> {
         report.figures.extend(shaping::run([&options.out].into_iter().chain(&published))?);
         report.write(&options.out)?;
     }
-    for (name, benchmark) in OTHERS.into_iter().filter(|(name, _)| wanted(name)) {
+    let addon = addon::is_the_lab().then_some((addon::NAME, addon::measure as Benchmark));
+    for (name, benchmark) in OTHERS.into_iter().chain(addon).filter(|(name, _)| wanted(name)) {
         eprintln!("{name}");
         report.figures.extend(benchmark(time));
         report.write(&options.out)?;

@@ -42,10 +42,13 @@ fn mismatches(pods: &[Pod], from: &'static str, expected: impl Fn(&Flow) -> Opti
     flows.iter().zip(outcomes).filter_map(compare).collect()
 }
 
-/// kube-router takes a named egress port that has no peer for every port. The lane must not.
-fn base_lets_through(scenario: &str, flow: &Flow) -> bool {
-    let is_named = scenario.starts_with("a named port") && flow.from.starts_with('y');
-    over_kube_router() && is_named && !flow.udp && !flow.to.starts_with('x')
+/// Where kube-router allows more than Kubernetes says, which `holds_on_the_overlay` confirms. The lane is withheld there.
+fn base_lets_through(scenario: &str, Flow { from, to, udp, .. }: &Flow) -> bool {
+    let (from_x, to_x) = (from.starts_with('x'), to.starts_with('x'));
+    // It takes a named egress port with no peer for every port, and a rule of one direction for both.
+    let by_port = scenario.starts_with("a named port") && from.starts_with('y') && !udp && !to_x;
+    let by_one_side = scenario.starts_with("both sides") && from_x && to_x && (*from == "xa" || *to == "xb");
+    over_kube_router() && (by_port || by_one_side)
 }
 
 fn holds_with(path_of: fn(&str) -> Path) {

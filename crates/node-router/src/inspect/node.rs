@@ -42,18 +42,23 @@ pub fn runtime_fault(router: &Router) -> Option<String> {
     (!*router.has_nri.borrow()).then(|| format!("{cause}, so new containers get no shim"))
 }
 
-/// What the node is meant to do, and whether it does. Those that a change of port must interrupt bear it in their name.
+/// What the node is meant to do, and whether it does. Those that a change of some value must interrupt bear it in their name.
 pub fn abilities(router: &Router) -> BTreeMap<String, bool> {
     let (status, config, snapshot) = (status(router), &router.inputs.config, router.snapshot());
     let (has_neighbours, failsafe) = (!snapshot.neighbours().is_empty(), router.network.failsafe_fault());
     let has_tunnel = status.tunnels.values().any(|it| *it == Tunnel::Works);
     let has_peer = status.peers.iter().any(|(node, failure)| *node != status.node && failure.is_none());
+    let assumed = if config.assume_unencrypted { ", over a base that is assumed not to encrypt" } else { "" };
     let all = [
         (true, "the lane".into(), status.lane_fault.is_none()),
         (true, "the failsafe".into(), failsafe.is_none()),
         (config.shortcut && !status.addon, "the shortcut".into(), status.shortcut_ready),
         (has_neighbours && !status.addon, format!("the tunnel on port {}", config.vxlan_port), has_tunnel),
-        (has_neighbours, format!("the lane to other routers on port {}", config.peer_port), has_peer),
+        (
+            has_neighbours,
+            format!("the lane to other routers on port {}{assumed}", config.peer_port),
+            has_peer,
+        ),
     ];
     all.into_iter().filter_map(|(is_meant, name, works)| is_meant.then_some((name, works))).collect()
 }

@@ -18,12 +18,14 @@ fn drop_quietly<'a>(shell: &'a Pod, client: &Pod) -> Undo<'a> {
 #[track_caller]
 fn assert_shut_out_within(seconds: u64, held: &Held, client: &Pod, server: &Pod) {
     let began = Instant::now();
+    let is_shut_out = || client.try_connect(Target::hasty(server.at(80))).is_err();
+    eventually("new connections to fail", || check(is_shut_out(), "one succeeded"));
     held.assert_cut();
     eprintln!("the connection ended after {:.1?}", began.elapsed());
     assert!(began.elapsed() < Duration::from_secs(seconds), "it took {:?}", began.elapsed());
     // Past the time for which a router remembers the pair.
     while began.elapsed() < Duration::from_secs(seconds + 15) {
-        assert!(client.try_connect(Target::hasty(server.at(80))).is_err());
+        assert!(is_shut_out());
     }
 }
 

@@ -147,3 +147,29 @@ fn a_node_has_one_tunnel_address_per_family_and_the_rest_are_noted() {
     assert_eq!(seen.addresses, ["fd::1", "192.0.2.1"].map(ip).map(NodeIp));
     assert_eq!(seen.other_addresses, ["192.0.2.2", "203.0.113.1"].map(ip).map(NodeIp));
 }
+
+#[test]
+fn an_addon_tells_every_router_where_an_address_is_and_when_to_doubt_the_base() {
+    let mut world = World::new();
+    world.hub.change(|cluster| *cluster = std::mem::take(cluster).into_addon());
+    let (outside_cidrs, everywhere) = ("192.168.7.7", |node: Option<&str>| vec![node.map(String::from); 3]);
+    let places = |world: &World| {
+        let views = world.routers.values().map(|router| &router.view);
+        Vec::from_iter(views.map(|view| view.addresses.get(&ip(outside_cidrs)).map(ToString::to_string)))
+    };
+    let revision = |world: &World| world.routers["n0"].view.base_revision;
+    world.apply([starting("x/friend")]);
+    report(&mut world, "n2", &[("x/friend", outside_cidrs)]);
+    assert_eq!(places(&world), everywhere(None), "the pod is another node's");
+    report(&mut world, "n1", &[("x/friend", outside_cidrs)]);
+    world.connect("n0");
+    assert_eq!((places(&world), revision(&world)), (everywhere(Some("n1")), 0));
+
+    let mut relabelled = starting("x/friend");
+    relabelled["metadata"]["labels"]["new"] = json!("label");
+    world.apply([relabelled.clone()]);
+    world.apply([policy("y/policy", json!({"podSelector": {}}))]);
+    assert_eq!((places(&world), revision(&world)), (everywhere(Some("n1")), 2));
+    world.delete(relabelled);
+    assert_eq!(places(&world), everywhere(None));
+}

@@ -104,8 +104,10 @@ fn describe(pod: &PodSandbox) -> Option<Sandbox> {
     let network =
         pod.linux.as_ref()?.namespaces.iter().find(|it| it.r#type == "network" && !it.path.is_empty());
     let netns = PathBuf::from(&network?.path);
+    let (cookie, routing) = netns::run_in(&netns, || (netns::cookie(), Routing::open())).ok()?;
+    (cookie.ok()? != netns::cookie().ok()?).then_some(())?;
     // containerd 2.0 does not pass the addresses on.
-    let routing = netns::run_in(&netns, Routing::open).flatten().ok()?;
+    let routing = routing.ok()?;
     let link = routing.links().ok()?.get(INTERFACE)?.header.index;
     let mut addresses = Vec::<PodIp>::new();
     for message in routing.addresses().ok()? {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs::{File, OpenOptions, Permissions};
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
@@ -24,7 +24,10 @@ impl AddressRanges {
     pub fn of(Snapshot { view, is_addon, .. }: &Snapshot) -> Self {
         let cidrs = || view.nodes.values().flat_map(|node| &node.pod_cidrs).filter(|_| !is_addon);
         let ends = || cidrs().flat_map(|cidr| [cidr.network(), cidr.broadcast()]);
-        let pods = |family| range(ends().chain(view.addresses.keys().copied()), family);
+        let first_ipv6 = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
+        let outermost = [view.addresses.range(..first_ipv6), view.addresses.range(first_ipv6..)]
+            .map(|mut family| [family.next(), family.next_back()].map(|it| Some(*it?.0)));
+        let pods = |family| range(ends().chain(outermost.into_iter().flatten().flatten()), family);
         let services = |family| range(view.services.keys().map(SocketAddr::ip), family);
         Self([pods(Family::V4), pods(Family::V6), services(Family::V4), services(Family::V6)])
     }

@@ -58,8 +58,9 @@ impl Client {
                 let (serial, facts) = (watch.serial, &state.facts);
                 state.client.hear(facts, link, notice::Kind::Watching(Watching { serial }));
                 state.client.probed(facts, serial, answer);
-                let sequence =
-                    state.client.pairs.sequences().find(|it| arrived && it.0 == serial).map(|it| it.1);
+                // A node that does not have the pod can only guess.
+                let sent = state.client.pairs.sequences().find(|it| it.0 == serial);
+                let sequence = sent.map(|(_, sequence)| if arrived { sequence } else { !sequence });
                 state.client.hear(facts, link, notice::Kind::Watched(Watched { serial, sequence }));
                 self.probes += 1;
             }

@@ -1,6 +1,7 @@
 //! Two nodes through random orders of events, with every message delayed at random. The checks read only
 //! the maps, as the guard does, and judge them by a table of denials that the policy engine never sees.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 

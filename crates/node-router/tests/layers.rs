@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 const ROUTER: &str = "config snapshot tasks sysctl platform netlink install controller_client flows shaping shortcut \
     enforce network tunnel_probe lane runtime inspect rollout node_api preflight uninstall daemon";
 const LANE: &str = "random rules syn redirects doorbell_rule keeper_client client server state handle namespace audit keepalive probe \
-    session peer_api listener pod_stream pod_api setup prober report";
+    session peer_api listener pod_stream pod_api setup prober report teardown";
 
 fn sources(path: &Path) -> Vec<PathBuf> {
     match fs::read_dir(path) {

@@ -94,6 +94,10 @@ fn a_pod_with_net_raw_cannot_pose_as_another_until_the_firewall_is_taken_apart()
     ]);
     assert!(hostile.address().is_ipv4(), "this test needs a lab with IPv4 pods");
     server.serve(80);
+    // A node's reverse path filter would stop it as well.
+    let filter = node.sh("sysctl -n net.ipv4.conf.all.rp_filter");
+    let _filter = Undo::by(|| drop(node.sh(&format!("sysctl -qw net.ipv4.conf.all.rp_filter={filter}"))));
+    node.sh("for link in /proc/sys/net/ipv4/conf/all /proc/sys/net/ipv4/conf/hlv*; do echo 0 >$link/rp_filter || :; done");
     let arrivals = || server.call::<usize>(&ECHO, "count_arrivals", json!({}));
     let poses = || {
         let before = arrivals();

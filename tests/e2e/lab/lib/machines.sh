@@ -59,7 +59,8 @@ on_fabric() {
 enter_machine() {
   local pid
   if is_virtual "$1"; then
-    exec nsenter --target "$(machine_pid control)" --net -- ssh -F none -i "$PKI/ssh" -o LogLevel=error -o ConnectTimeout=30 \
+    exec nsenter --target "$(machine_pid control)" --net -- ssh -F none -i "$PKI/ssh" -o LogLevel=error \
+      -o ConnectTimeout=30 -o ServerAliveInterval=30 \
       -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null "root@$(node_address "$1" "$PRIMARY")" "$(printf '%q ' "${@:2}")"
   fi
   pid=$(machine_pid "$1")

@@ -364,6 +364,7 @@ impl State {
         self.client.hints.remove(&id);
         self.parts.guard.pods.remove(&id.0);
         self.parts.guard.usages.remove(&id.0);
+        self.parts.guard.unlisted.remove(&id.0);
         self.server.ports.close(|port, _| port.sandbox == id);
         self.parts.keeper.ask(Command::Dismiss { sandbox: id.0 }, None);
     }

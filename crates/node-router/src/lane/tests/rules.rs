@@ -123,3 +123,10 @@ fn a_specific_address_beats_a_wildcard_and_ipv4_beats_dual_stack() {
     let ranks = ["[::]:80", "0.0.0.0:80", "[::ffff:10.0.0.2]:80", "10.0.0.2:80"];
     assert_eq!(ranks.map(|bound| rank(bound, false, "10.0.0.2")), [0, 1, 2, 3].map(Some));
 }
+
+#[test]
+fn a_pod_whose_listen_found_the_router_late_leaves_nothing_in_the_guard() {
+    let (mut node, id) = node_after(|node, id| node.guard.unlisted.insert(&id.0, &1).unwrap());
+    node.change(|snapshot| snapshot.set_sandbox(id, None));
+    assert_eq!(node.guard.unlisted.keys(), [0; 0]);
+}

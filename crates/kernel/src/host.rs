@@ -105,15 +105,23 @@ pub fn leave_guarded_cgroup() -> io::Result<()> {
 }
 
 /// The processes in the keeper's cgroup: the keeper, and any predecessor that still relays.
-pub fn keepers() -> Vec<i32> {
+pub fn keepers() -> io::Result<Vec<i32>> {
     let members =
-        unified_cgroups().and_then(|root| fs::read_to_string(root.join(CGROUP).join("cgroup.procs")));
-    members.unwrap_or_default().lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid > 1).collect()
+        unified_root()?.and_then(|root| fs::read_to_string(root.join(CGROUP).join("cgroup.procs")).ok());
+    Ok(members
+        .unwrap_or_default()
+        .lines()
+        .filter_map(|pid| pid.parse().ok())
+        .filter(|pid| *pid > 1)
+        .collect())
 }
 
 pub fn unified_cgroups() -> io::Result<PathBuf> {
-    let unified = hierarchies()?.into_iter().find(|hierarchy| hierarchy.unified);
-    Ok(unified.ok_or_else(|| io::Error::other("the node has no cgroup2 mount"))?.root)
+    unified_root()?.ok_or_else(|| io::Error::other("the node has no cgroup2 mount"))
+}
+
+fn unified_root() -> io::Result<Option<PathBuf>> {
+    Ok(hierarchies()?.into_iter().find(|hierarchy| hierarchy.unified).map(|it| it.root))
 }
 
 pub fn pins() -> PathBuf {

@@ -264,7 +264,7 @@ fn call_keeper(run: &Path) -> Result<Channel> {
 /// Ends the keeper and any predecessor that still relays, and waits until they are gone.
 pub fn stop_all() -> Result<()> {
     let deadline = Instant::now() + TIMEOUT;
-    while let [pid, ..] = host::keepers()[..] {
+    while let [pid, ..] = host::keepers()?[..] {
         ensure!(Instant::now() < deadline, "keeper process {pid} does not end");
         let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
         thread::sleep(START_POLL);

@@ -111,6 +111,10 @@ impl Config {
     pub fn is_addon(&self) -> bool {
         self.mode == Mode::Addon
     }
+
+    pub fn wants_shortcut(&self) -> bool {
+        self.shortcut && !self.is_addon()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

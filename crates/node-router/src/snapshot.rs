@@ -10,6 +10,7 @@ use hostlane_model::reason::Reason;
 use hostlane_model::sandbox::{PodRef, Sandbox, SandboxId};
 use hostlane_model::shared::Shared;
 use hostlane_model::view::{LocalPod, Node, NodeView, Update};
+use ipnet::IpNet;
 use tokio::sync::watch;
 
 const NEIGHBOURS: usize = 3;
@@ -56,6 +57,11 @@ impl Snapshot {
 
     pub fn own_node(&self) -> Option<&Node> {
         self.view.nodes.get(&self.node_name)
+    }
+
+    /// The podCIDRs from which hostlane gives out addresses on this node.
+    pub fn own_ranges(&self) -> &[IpNet] {
+        self.own_node().filter(|_| !self.is_addon).map_or(&[], |node| &node.pod_cidrs)
     }
 
     /// The nodes that are machines. A virtual kubelet's has the address of its own pod, which must not pass for a node's.

@@ -150,12 +150,7 @@ pub fn all(router: &Router) -> Vec<Check> {
 
 pub fn forwarding_fault(router: &Router) -> Option<String> {
     let snapshot = router.snapshot();
-    let mut families = snapshot
-        .own_node()
-        .filter(|_| !snapshot.is_addon)?
-        .pod_cidrs
-        .iter()
-        .map(|range| range.addr().is_ipv6());
+    let mut families = snapshot.own_ranges().iter().map(|range| range.addr().is_ipv6());
     families.find_map(platform::legacy_forwarding)
 }
 

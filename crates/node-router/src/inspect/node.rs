@@ -52,7 +52,7 @@ pub fn abilities(router: &Router) -> BTreeMap<String, bool> {
     let all = [
         (true, "the lane".into(), status.lane_fault.is_none()),
         (true, "the failsafe".into(), failsafe.is_none()),
-        (config.shortcut && !status.addon, "the shortcut".into(), status.shortcut_ready),
+        (config.wants_shortcut(), "the shortcut".into(), status.shortcut_ready),
         (has_neighbours && !status.addon, format!("the tunnel on port {}", config.vxlan_port), has_tunnel),
         (
             has_neighbours,
@@ -66,7 +66,7 @@ pub fn abilities(router: &Router) -> BTreeMap<String, bool> {
 /// In the family that has the fewest.
 pub fn free_addresses(router: &Router) -> Option<u64> {
     let snapshot = router.snapshot();
-    let free = snapshot.own_node().filter(|_| !snapshot.is_addon)?.pod_cidrs.iter().map(|range| {
+    let free = snapshot.own_ranges().iter().map(|range| {
         let size = 1u64.checked_shl((range.max_prefix_len() - range.prefix_len()).into()).unwrap_or(u64::MAX);
         let taken =
             snapshot.sandboxes.values().filter(|it| it.addresses.iter().any(|own| range.contains(&own.0)));

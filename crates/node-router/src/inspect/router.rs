@@ -48,8 +48,7 @@ impl Router {
     }
 
     pub(super) fn has_shortcut(&self) -> bool {
-        !self.inputs.config.is_addon()
-            && self.inputs.config.shortcut
+        self.inputs.config.wants_shortcut()
             && self.network.is_ready()
             && self.network.shortcut.fault().is_none()
     }

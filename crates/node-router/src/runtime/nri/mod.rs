@@ -19,13 +19,11 @@ use hostlane_model::sandbox::Sandbox;
 use prost::Message;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
-use tokio::runtime::Handle;
 use tokio::sync::watch;
-use tokio::task::block_in_place;
 use tokio::time::timeout;
 
 use self::framing::{Decoder, Frame};
-use super::adoption::Adoption;
+use super::adoption::{Adoption, wait};
 use crate::lane::Running;
 use crate::platform;
 use crate::snapshot::{Snapshot, Snapshots};
@@ -80,9 +78,7 @@ impl Injector for LaneInjector {
             tracing::warn!(cause = format!("{error:#}"), "a container goes without the shim");
             return None;
         }
-        let prepare =
-            |lane: &Running| block_in_place(|| Handle::current().block_on(lane.prepare(sandbox.id())));
-        let others_have_it = self.lane.as_ref().is_some_and(prepare);
+        let others_have_it = self.lane.as_ref().is_some_and(|lane| wait(lane.prepare(sandbox.id())));
         let (directory, launcher) =
             (Paths::default().staged(sandbox.id()), pod.is_some_and(|pod| pod.seccomp));
         // Until the controller is heard from, a restarted container gets what the others have.

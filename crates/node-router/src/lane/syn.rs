@@ -98,7 +98,7 @@ impl End {
         let read = || {
             let mut packet = [0; CAPTURE];
             let (length, _) = net::recv(&self.socket, &mut packet, RecvFlags::empty())?;
-            Ok(Segment::parse(&packet[..length], self.own.is_ipv4()).filter(&is_wanted))
+            Ok(Segment::parse(&packet[..length], self.other, self.own).filter(&is_wanted))
         };
         // Within one machine, the answer is there as soon as the SYN has been sent.
         let mut received = read();
@@ -133,10 +133,13 @@ impl Segment {
         header
     }
 
-    /// Only IPv4 shows a raw socket its own header.
-    fn parse(packet: &[u8], is_ipv4: bool) -> Option<Self> {
-        let start = if is_ipv4 { usize::from(packet.first()? & 0xf) * 4 } else { 0 };
-        let header = packet.get(start..)?.first_chunk::<HEADER>()?;
+    /// The ports are checked here too, since a raw socket hears everything until it has its filter.
+    fn parse(packet: &[u8], from: SocketAddr, to: SocketAddr) -> Option<Self> {
+        // Only IPv4 shows a raw socket its own header.
+        let start = if to.is_ipv4() { usize::from(packet.first()? & 0xf) * 4 } else { 0 };
+        let ports = [from.port(), to.port()].map(u16::to_be_bytes);
+        let header =
+            packet.get(start..)?.first_chunk::<HEADER>().filter(|it| it.starts_with(ports.as_flattened()))?;
         let number = |at: usize| header[at..].first_chunk().copied().map(u32::from_be_bytes);
         Some(Self { sequence: number(4)?, acknowledged: number(8)?, flags: header[13] })
     }
@@ -163,7 +166,7 @@ fn filter(own: SocketAddr, other: SocketAddr, hears_itself: bool) -> [sock_filte
 
 #[cfg(test)]
 mod tests {
-    use std::net::TcpListener;
+    use std::net::{TcpListener, TcpStream};
     use std::process::Command;
 
     use nix::sched::{CloneFlags, unshare};
@@ -197,6 +200,19 @@ mod tests {
         }
     }
 
+    #[tokio::test]
+    async fn another_connections_syn_is_never_taken_for_the_probe() {
+        unshare(CloneFlags::CLONE_NEWNET).expect("this test needs root");
+        assert!(Command::new("ip").args(["link", "set", "lo", "up"]).status().unwrap().success());
+        let [server, client]: [SocketAddr; 2] =
+            ["127.0.0.1:80", "127.0.0.1:62000"].map(|it| it.parse().unwrap());
+        let others = std::thread::spawn(move || (0..50_000).for_each(|_| drop(TcpStream::connect(server))));
+        while !others.is_finished() {
+            let witness = End::open(Path::new("/proc/thread-self/ns/net"), server, client, false).unwrap();
+            assert_eq!(witness.watch(Duration::ZERO).await, None);
+        }
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
@@ -204,12 +220,12 @@ mod tests {
         fn a_segment_is_read_as_it_was_written(sequence: u32, acknowledged: u32, flags: u8, words in 5..16u8) {
             let (segment, end) = (Segment { sequence, acknowledged, flags }, ([192, 0, 2, 1], 80).into());
             let packet = [vec![0x40 | words; usize::from(words) * 4], segment.encode(end, end)].concat();
-            prop_assert_eq!(Segment::parse(&packet, true), Some(segment));
+            prop_assert_eq!(Segment::parse(&packet, end, end), Some(segment));
         }
 
         #[test]
-        fn nothing_shorter_than_a_header_is_a_segment(packet in vec(any::<u8>(), 0..HEADER), is_ipv4: bool) {
-            prop_assert_eq!(Segment::parse(&packet, is_ipv4), None);
+        fn nothing_shorter_than_a_header_is_a_segment(packet in vec(any::<u8>(), 0..HEADER), end: SocketAddr) {
+            prop_assert_eq!(Segment::parse(&packet, end, end), None);
         }
     }
 }

@@ -6,7 +6,7 @@ CHART := deploy/helm/hostlane
 LAB := tests/e2e/lab
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 export HOSTLANE_PROFILE ?= release
-test test-unit test-e2e test-lab-faults test-families test-upgrade test-operations test-addon test-kernel e2e-kind: HOSTLANE_PROFILE := quick
+test test-unit test-e2e test-lab-faults test-families test-upgrade test-operations test-addon test-conformance test-kernel e2e-kind: HOSTLANE_PROFILE := quick
 # One selection of packages everywhere, so that dependencies are compiled once for each profile.
 WORKSPACE = --locked --profile $(HOSTLANE_PROFILE) --workspace
 # Runs a command with the tools that scripts/setup installed.
@@ -26,7 +26,7 @@ suite = $(CARGO) test $(WORKSPACE) --test $(1) --no-run && \
 UNENFORCED := $(addprefix --skip ,truth_table:: policy_is_judged denies_it an_enforced)
 
 .PHONY: help build payload packages lab-tools lab-runtime lab-ready lab-up lab-reload lab-down \
-	demo bench bench-addon test test-unit test-e2e test-lab-faults test-families test-upgrade test-apps test-endurance test-operations test-addon test-vm test-arm64 test-kernel \
+	demo bench bench-addon test test-unit test-e2e test-lab-faults test-families test-upgrade test-apps test-endurance test-operations test-addon test-conformance test-vm test-arm64 test-kernel \
 	fuzz e2e-kind lint manifests image chart
 
 help: ## List the targets
@@ -92,6 +92,15 @@ test-addon: lab-ready ## Run hostlane as an add-on to three other pod networks
 	export LAB_ADDON=true LAB_CNI=ptp; $(call suite,addon,--test-threads 4 $(UNENFORCED))
 	export LAB_ADDON=true LAB_CNI=vxlan; $(call suite,addon,--test-threads 4 $(UNENFORCED))
 	export LAB_ADDON=true LAB_CNI=kube-router; $(call suite,addon,--test-threads 4 --skip unenforced)
+
+test-conformance: lab-ready ## Run the upstream suite of ClusterNetworkPolicy, on the lane and off it
+	@scripts/setup conformance
+	@$(LAB)/images/build agnhost >/dev/null
+	@$(TOGETHER) --output-sync conformance-on-lane conformance-on-overlay
+
+# These mostly wait for denials, so they run side by side.
+conformance-on-%:
+	export LAB_NAME=$* LAB_IMAGES=agnhost LAB_HELM_ARGS='--set defaultMode=$*'; $(call suite,conformance,--nocapture)
 
 test-vm: lab-ready ## Run the main tests beside a Debian node under QEMU, on the oldest kernel and the newest
 	export LAB_VMS=node2 LAB_KERNEL=bookworm; $(call suite,vm,--test-threads 1)

@@ -61,6 +61,12 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch]
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies/status]
+    verbs: [patch]
   # To keep the scheduler from a node whose router has gone.
   - apiGroups: [""]
     resources: [nodes/status]
@@ -431,6 +437,16 @@ spec:
         || [variables.new['hostlane.io/max-connections'].trim()].all(value, value.matches(r'^\+?0*([0-9]{1,6}|1000000)$'))
       message: "hostlane.io/max-connections must be a whole number from 0 to 1000000"
     - expression: >-
+        !('hostlane.io/max-egress-bandwidth' in variables.new)
+        || variables.new[?'hostlane.io/max-egress-bandwidth'] == variables.old[?'hostlane.io/max-egress-bandwidth']
+        || [variables.new['hostlane.io/max-egress-bandwidth'].trim()].all(value, value.matches(r'^\+?[0-9.]{1,20}([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$') && isQuantity(value) && quantity(value).compareTo(quantity('1k')) >= 0 && quantity(value).compareTo(quantity('1P')) <= 0)
+      message: "hostlane.io/max-egress-bandwidth must be bits per second as a quantity from 1k to 1P, such as 100M"
+    - expression: >-
+        !('hostlane.io/max-ingress-bandwidth' in variables.new)
+        || variables.new[?'hostlane.io/max-ingress-bandwidth'] == variables.old[?'hostlane.io/max-ingress-bandwidth']
+        || [variables.new['hostlane.io/max-ingress-bandwidth'].trim()].all(value, value.matches(r'^\+?[0-9.]{1,20}([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$') && isQuantity(value) && quantity(value).compareTo(quantity('1k')) >= 0 && quantity(value).compareTo(quantity('1P')) <= 0)
+      message: "hostlane.io/max-ingress-bandwidth must be bits per second as a quantity from 1k to 1P, such as 100M"
+    - expression: >-
         !('kubernetes.io/egress-bandwidth' in variables.new)
         || variables.new[?'kubernetes.io/egress-bandwidth'] == variables.old[?'kubernetes.io/egress-bandwidth']
         || [variables.new['kubernetes.io/egress-bandwidth'].trim()].all(value, value.matches(r'^\+?[0-9.]{1,20}([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$') && isQuantity(value) && quantity(value).compareTo(quantity('1k')) >= 0 && quantity(value).compareTo(quantity('1P')) <= 0)
@@ -440,6 +456,28 @@ spec:
         || variables.new[?'kubernetes.io/ingress-bandwidth'] == variables.old[?'kubernetes.io/ingress-bandwidth']
         || [variables.new['kubernetes.io/ingress-bandwidth'].trim()].all(value, value.matches(r'^\+?[0-9.]{1,20}([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$') && isQuantity(value) && quantity(value).compareTo(quantity('1k')) >= 0 && quantity(value).compareTo(quantity('1P')) <= 0)
       message: "kubernetes.io/ingress-bandwidth must be bits per second as a quantity from 1k to 1P, such as 100M"
+---
+# Some platforms let a team edit its own Namespace. A ceiling is for those who may edit them all.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: hostlane-ceilings
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: ceilings
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [namespaces, namespaces/status, namespaces/finalize]}
+  validations:
+    - expression: >-
+        ['hostlane.io/allow-lane', 'hostlane.io/max-egress-bandwidth', 'hostlane.io/max-ingress-bandwidth'].all(key,
+        object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])
+        || ['patch', 'update'].exists(verb, authorizer.group('').resource('namespaces').check(verb).allowed())
+      reason: Forbidden
+      message: only those who may edit every namespace can change hostlane.io/allow-lane or a hostlane.io/max-*-bandwidth
 ---
 # Kubernetes fills a Secret of another type with any account's token, which the controller could then read.
 apiVersion: admissionregistration.k8s.io/v1
@@ -498,6 +536,19 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   policyName: hostlane-limits
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: hostlane-ceilings
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: ceilings
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: hostlane-ceilings
   validationActions: [Deny]
 ---
 apiVersion: admissionregistration.k8s.io/v1

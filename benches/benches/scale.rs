@@ -2,13 +2,15 @@
 //!
 //! Left out: the network, and TLS. Each size runs in a process of its own, so that its memory is its own.
 
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
 use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use anyhow::{Context, ensure};
-use hostlane_controller::cluster::Cluster;
 use hostlane_controller::cluster::input::Key;
+use hostlane_controller::cluster::{Cluster, Kind, Report};
 use hostlane_controller::hub::{Feed, Hub};
 use hostlane_controller::objects::{
     Allowances, EndpointSlice, Namespace, NetworkPolicy, Node, Object, Pod, Reading, Service,
@@ -23,6 +25,8 @@ const PODS_PER_NODE: usize = 30;
 const PODS_PER_APP: usize = 15;
 const APPS_PER_NAMESPACE: usize = 10;
 const NAMESPACES_PER_TEAM: usize = 5;
+/// No two pods of a node use the same.
+const SERVICES_PER_POD: usize = 5;
 const RELABELLINGS: usize = 200;
 
 #[derive(Serialize, Deserialize)]
@@ -65,10 +69,14 @@ impl Shape {
     }
 
     /// An application's pods are scattered, so that a node's pods share few policies.
-    fn place(&self, pod: usize) -> (String, String) {
+    fn place(&self, pod: usize) -> (usize, IpAddr) {
         let (round, slot) = (pod / self.nodes, pod % self.nodes);
         let node = (slot * 7919 + round * 97) % self.nodes;
-        (format!("node-{node}"), format!("10.{}.{}.{}", node / 256, node % 256, round + 2))
+        (node, [10, (node / 256) as u8, node as u8, round as u8 + 2].into())
+    }
+
+    fn uid(pod: usize) -> String {
+        format!("00000000-0000-4000-8000-{pod:012}")
     }
 
     fn metadata(&self, app: usize, name: String) -> Value {
@@ -83,7 +91,7 @@ impl Shape {
     fn pod(&self, pod: usize, labelled_as: usize) -> Value {
         let (app, (node, address)) = (pod / PODS_PER_APP, self.place(pod));
         let mut metadata = self.metadata(app, format!("app-{app}-7d9f8b6c5-{pod}"));
-        metadata["uid"] = json!(format!("00000000-0000-4000-8000-{pod:012}"));
+        metadata["uid"] = json!(Self::uid(pod));
         metadata["labels"] = json!({
             "app": Self::app_label(labelled_as),
             "pod-template-hash": format!("7d9f{app}"),
@@ -93,7 +101,7 @@ impl Shape {
         let container = json!({"name": "main", "image": "example/app:1", "ports": [{"name": "web", "containerPort": 8080}]});
         json!({
             "metadata": metadata,
-            "spec": {"nodeName": node, "containers": [container]},
+            "spec": {"nodeName": format!("node-{node}"), "containers": [container]},
             "status": {"phase": "Running", "podIPs": [{"ip": address}]},
         })
     }
@@ -117,9 +125,18 @@ impl Shape {
         }})
     }
 
+    fn frontend(app: usize) -> SocketAddr {
+        ([10, 96, (app / 256) as u8, app as u8], 80).into()
+    }
+
+    fn used_services(&self, node: usize) -> BTreeSet<SocketAddr> {
+        (0..PODS_PER_NODE * SERVICES_PER_POD)
+            .map(|it| Self::frontend((node * 31 + it * 61) % self.apps()))
+            .collect()
+    }
+
     fn service(&self, app: usize) -> Value {
-        let spec =
-            json!({"clusterIPs": [format!("10.96.{}.{}", app / 256, app % 256)], "ports": [{"port": 80}]});
+        let spec = json!({"clusterIPs": [Self::frontend(app).ip()], "ports": [{"port": 80}]});
         json!({"metadata": self.metadata(app, format!("service-{app}")), "spec": spec})
     }
 
@@ -127,8 +144,9 @@ impl Shape {
         let mut metadata = self.metadata(app, format!("service-{app}-abcde"));
         metadata["labels"] = json!({"kubernetes.io/service-name": format!("service-{app}")});
         let endpoints = (0..PODS_PER_APP).map(|replica| self.place(app * PODS_PER_APP + replica));
-        let endpoints: Vec<_> =
-            endpoints.map(|(node, address)| json!({"addresses": [address], "nodeName": node})).collect();
+        let endpoints: Vec<_> = endpoints
+            .map(|(node, address)| json!({"addresses": [address], "nodeName": format!("node-{node}")}))
+            .collect();
         json!({"metadata": metadata, "addressType": "IPv4", "ports": [{"port": 8080}], "endpoints": endpoints})
     }
 }
@@ -174,7 +192,20 @@ fn simulate(shape: Shape) -> anyhow::Result<Figures> {
     list::<Service>(&mut hub, apps, |app| shape.service(app));
     list::<EndpointSlice>(&mut hub, apps, |app| shape.slice(app));
     list::<Pod>(&mut hub, pods, |pod| shape.pod(pod, pod / PODS_PER_APP));
+    hub.freshness().confirm(Kind::ClusterNetworkPolicy, Instant::now());
     let listed = start.elapsed();
+    let mut reports = Vec::from_iter((0..shape.nodes).map(|node| Report {
+        used_services: shape.used_services(node),
+        enforces_tiers: true,
+        ..Report::default()
+    }));
+    for pod in 0..pods {
+        let (node, address) = shape.place(pod);
+        reports[node].sandboxes.insert(Shape::uid(pod), vec![address]);
+    }
+    for (node, report) in reports.into_iter().enumerate() {
+        hub.change(|cluster| cluster.set_report(&format!("node-{node}"), Some(report)));
+    }
 
     // Every snapshot is queued before any is read, as when all routers return at once.
     let feeds = (0..shape.nodes).map(|node| Ok(hub.subscribe(&format!("node-{node}"))?.1));

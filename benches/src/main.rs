@@ -56,8 +56,9 @@ struct Run {
 type Benchmark = fn(Duration) -> Vec<Figure>;
 
 /// Those that leave the cluster busy for a while come last.
-const OTHERS: [(&str, Benchmark); 9] = [
+const OTHERS: [(&str, Benchmark); 10] = [
     ("revocation", revocation::measure),
+    ("admin-revocation", revocation::by_admin_deny),
     ("udp-revocation", revocation::of_datagrams),
     ("shortcut-cost", shortcut::against_none),
     ("shortcut-policies", shortcut::under_many_policies),

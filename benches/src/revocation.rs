@@ -37,6 +37,33 @@ pub fn measure(_: Duration) -> Vec<Figure> {
     ]
 }
 
+pub fn by_admin_deny(_: Duration) -> Vec<Figure> {
+    let test = Test::start();
+    ClusterPolicy::install_crd();
+    let deny = json!({"ingress": [{"action": "Deny", "from": [test.selecting(None)]}]});
+    test.cluster_policy("first", json!({})).await_condition("Enforced");
+    let [server] = test.pods([pod("server").on(1).serving(80)]);
+    [(Path::Lane, "lane"), (Path::Overlay, "overlay")]
+        .map(|(path, name)| {
+            let [client] = test.pods([pod(name).path(path)]);
+            let crowd = Crowd::between(&client, &server);
+            let revoke = |_| {
+                client.await_path(server.at(80), path);
+                eventually("a connection on that path", || {
+                    check(crowd.gather(1) == usize::from(path == Path::Lane), name)
+                });
+                let began = Instant::now();
+                let _deny = test.cluster_policy("deny", deny.clone());
+                crowd.await_cut();
+                began.elapsed().as_secs_f64() * 1e3
+            };
+            let slowest = quantile(&Vec::from_iter((0..100).map(revoke)), 0.99);
+            let title = format!("Admin Deny to dead socket on the {name}, 99th percentile");
+            Figure::new(&title, slowest, "ms", Bound::AtMost(100.0))
+        })
+        .into()
+}
+
 /// The pods of the lab share this program's clock.
 pub fn of_datagrams(_: Duration) -> Vec<Figure> {
     let test = Test::start();

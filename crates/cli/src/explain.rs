@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use hostlane_model::policy::Protocol;
 use hostlane_model::reason::Reason;
-use hostlane_model::report::{Explanation, Filter, Path, Question, Route, Verdict};
+use hostlane_model::report::{Explanation, Filter, Path, Question, Route, ServerSide, Verdict};
 
 use crate::names::{self, Destination, Resolved};
 use crate::routers::Routers;
@@ -65,12 +65,18 @@ async fn judge(
         (explanation.service, explanation.reason) = (resolved.service.clone(), None);
     }
     let client = explanation.source;
+    let is_direct = resolved.addresses.is_empty() || explanation.service.is_none();
     let complete = async |route: &mut Route| {
         let question = Question::ServerSide { client, server: route.server, protocol };
-        route.complete(match &route.node {
+        let mut server_side: Option<ServerSide> = match &route.node {
             Some(node) => routers.ask(node, &question).await.with_context(|| format!("node {node}"))?,
             None => None,
-        });
+        };
+        // What a pod sends to its own address never leaves it.
+        if let Some(own) = server_side.as_mut().filter(|_| is_direct && route.server.ip() == client) {
+            (route.egress, own.ingress) = (Verdict::Open, Verdict::Open);
+        }
+        route.complete(server_side);
         anyhow::Ok(())
     };
     stream::iter(&mut explanation.routes)
@@ -123,9 +129,17 @@ pub fn describe(explanation: &Explanation) -> String {
 fn verdict(verdict: &Verdict) -> String {
     match verdict {
         Verdict::Open => "open: no policy applies".into(),
-        Verdict::Allowed { policy } => format!("allowed by {policy}"),
-        Verdict::Denied { policies } if policies.is_empty() => "denied: the pod has left the cluster".into(),
-        Verdict::Denied { policies } => {
+        Verdict::Allowed { policy, rule: None } => format!("allowed by {policy}"),
+        Verdict::Allowed { policy, rule: Some(rule) } => {
+            format!("allowed by ClusterNetworkPolicy {policy}, rule {rule:?}")
+        }
+        Verdict::Denied { policies, rule: Some(rule) } => {
+            format!("denied by ClusterNetworkPolicy {}, rule {rule:?}", policies.join(", "))
+        }
+        Verdict::Denied { policies, .. } if policies.is_empty() => {
+            "denied: the pod has left the cluster".into()
+        }
+        Verdict::Denied { policies, .. } => {
             format!("denied: isolated by {}, and no rule allows it", policies.join(", "))
         }
     }

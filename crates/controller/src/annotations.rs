@@ -17,7 +17,20 @@ const INGRESS_BANDWIDTH: &str = "kubernetes.io/ingress-bandwidth";
 const CONNECTION_BANDWIDTH: &str = "hostlane.io/connection-bandwidth";
 const DSCP: &str = "hostlane.io/dscp";
 const MAX_CONNECTIONS: &str = "hostlane.io/max-connections";
-const OWN_KEYS: [&str; 6] = [MODE, DRAINED, INTERCEPT, CONNECTION_BANDWIDTH, DSCP, MAX_CONNECTIONS];
+const ALLOW_LANE: &str = "hostlane.io/allow-lane";
+const MAX_EGRESS_BANDWIDTH: &str = "hostlane.io/max-egress-bandwidth";
+const MAX_INGRESS_BANDWIDTH: &str = "hostlane.io/max-ingress-bandwidth";
+const OWN_KEYS: [&str; 9] = [
+    MODE,
+    DRAINED,
+    INTERCEPT,
+    CONNECTION_BANDWIDTH,
+    DSCP,
+    MAX_CONNECTIONS,
+    ALLOW_LANE,
+    MAX_EGRESS_BANDWIDTH,
+    MAX_INGRESS_BANDWIDTH,
+];
 
 /// Lower effort, CS1 and the default: none goes ahead of unmarked traffic.
 const MODEST_DSCP: [u8; 3] = [1, 8, 0];
@@ -55,6 +68,10 @@ pub struct Annotations {
     connection_bandwidth: Value<u64>,
     dscp: Value<u8>,
     max_connections: Value<u32>,
+    // The ceilings.
+    allow_lane: Value<bool>,
+    max_egress_bandwidth: Value<u64>,
+    max_ingress_bandwidth: Value<u64>,
     /// What is wrong, each worded for a Warning Event.
     pub warnings: Vec<String>,
 }
@@ -73,6 +90,9 @@ impl Annotations {
             connection_bandwidth: reader.read(CONNECTION_BANDWIDTH, IGNORED, bandwidth),
             dscp: reader.read(DSCP, IGNORED, |text| dscp(text, may_raise_priority)),
             max_connections: reader.read(MAX_CONNECTIONS, IGNORED, connections),
+            allow_lane: reader.read(ALLOW_LANE, OVERLAY, boolean),
+            max_egress_bandwidth: reader.read(MAX_EGRESS_BANDWIDTH, IGNORED, bandwidth),
+            max_ingress_bandwidth: reader.read(MAX_INGRESS_BANDWIDTH, IGNORED, bandwidth),
             warnings: reader.warnings,
         };
         let unknown = all.keys().filter(|key| key.starts_with(PREFIX) && !OWN_KEYS.contains(&key.as_str()));
@@ -84,15 +104,22 @@ impl Annotations {
     }
 
     /// A pod's limits, and why its annotations keep it on the overlay: pod over namespace over default.
+    /// A ceiling on either holds whatever else they say.
     pub fn over(&self, namespace: &Self, default_mode: Mode) -> (Limits, Option<Reason>) {
+        let allow_lane = [self.allow_lane, namespace.allow_lane];
         let ineligible = match self.mode.or(namespace.mode).or(Value::Good(default_mode)) {
+            _ if allow_lane.contains(&Value::Good(false)) => Some(Reason::Forbidden),
             Value::Good(Mode::Overlay) => Some(Reason::OptedOut),
-            Value::Bad => Some(Reason::InvalidAnnotation),
+            mode if mode == Value::Bad || allow_lane.contains(&Value::Bad) => Some(Reason::InvalidAnnotation),
             _ => (self.is_drained() || namespace.is_drained()).then_some(Reason::Drained),
         };
+        let capped = |limit: fn(&Self) -> Value<u64>, ceiling: fn(&Self) -> Value<u64>| {
+            let asked = limit(self).good().or(limit(namespace).good());
+            [asked, ceiling(self).good(), ceiling(namespace).good()].into_iter().flatten().min()
+        };
         let limits = Limits {
-            egress_bandwidth: self.egress_bandwidth.good().or(namespace.egress_bandwidth.good()),
-            ingress_bandwidth: self.ingress_bandwidth.good().or(namespace.ingress_bandwidth.good()),
+            egress_bandwidth: capped(|it| it.egress_bandwidth, |it| it.max_egress_bandwidth),
+            ingress_bandwidth: capped(|it| it.ingress_bandwidth, |it| it.max_ingress_bandwidth),
             connection_bandwidth: self.connection_bandwidth.good().or(namespace.connection_bandwidth.good()),
             dscp: self.dscp.good().or(namespace.dscp.good()),
             max_connections: self.max_connections.good().or(namespace.max_connections.good()),

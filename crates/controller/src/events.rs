@@ -76,13 +76,8 @@ fn is_conflict(error: &kube::Error) -> bool {
 
 fn event(subject: Subject, instance: &str, warning: bool, reason: &str, message: &str) -> Event {
     let Subject { kind, key, uid } = subject;
-    let api_version = match kind {
-        Kind::NetworkPolicy => "networking.k8s.io/v1",
-        Kind::EndpointSlice => "discovery.k8s.io/v1",
-        _ => "v1",
-    };
     let namespace = match kind {
-        Kind::Node => None,
+        Kind::Node | Kind::ClusterNetworkPolicy => None,
         // Filed inside the namespace, where its users look.
         Kind::Namespace => Some(key.name.clone()),
         _ => Some(key.namespace),
@@ -94,7 +89,7 @@ fn event(subject: Subject, instance: &str, warning: bool, reason: &str, message:
             ..ObjectMeta::default()
         },
         regarding: Some(ObjectReference {
-            api_version: Some(api_version.into()),
+            api_version: Some(kind.api_version().into()),
             kind: Some(format!("{kind:?}")),
             namespace,
             name: Some(key.name),

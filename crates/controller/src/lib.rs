@@ -9,6 +9,7 @@ pub mod availability;
 pub mod base_policies;
 mod budgets;
 pub mod cluster;
+pub mod enforcement;
 pub mod events;
 pub mod freshness;
 pub mod hub;

@@ -18,7 +18,7 @@ use hostlane_controller::objects::Allowances;
 use hostlane_controller::server::Server;
 use hostlane_controller::watches::Watches;
 use hostlane_controller::{
-    authority, availability, base_policies, events, metrics, release, selftest, uninstall,
+    authority, availability, base_policies, enforcement, events, metrics, release, selftest, uninstall,
 };
 use kube::{Api, Client, Config};
 use parking_lot::Mutex;
@@ -161,6 +161,7 @@ async fn run(client: Client, namespace: String, options: Options) -> anyhow::Res
         tasks.spawn(base_policies::watch(client.clone(), hub.clone(), options.policy_kinds));
     } else {
         tasks.spawn(availability::keep(client.clone(), namespace.clone(), hub.clone()));
+        tasks.spawn(enforcement::report(client.clone(), hub.clone()));
     }
     // Before the watches, so that a replica is not ready until it can serve.
     authorities.wait_for(Option::is_some).await?;
@@ -169,6 +170,7 @@ async fn run(client: Client, namespace: String, options: Options) -> anyhow::Res
         hub: hub.clone(),
         allowances: options.allowances,
         recorder: recorder.clone(),
+        is_addon: options.addon,
     }
     .spawn(&mut tasks);
 

@@ -20,7 +20,8 @@ use crate::events::Recorder;
 use crate::freshness::Freshness;
 use crate::hub::SharedHub;
 use crate::objects::{
-    Allowances, EndpointSlice, Namespace, NetworkPolicy, Node, Object, Pod, Reading, Service,
+    Allowances, ClusterNetworkPolicy, EndpointSlice, Namespace, NetworkPolicy, Node, Object, Pod, Reading,
+    Service,
 };
 
 /// Events that are already waiting go into one commit, up to this many. None is ever waited for.
@@ -43,6 +44,8 @@ pub struct Watches {
     pub hub: SharedHub,
     pub allowances: Allowances,
     pub recorder: Recorder,
+    /// Custom kinds of policy are then the base's to enforce.
+    pub is_addon: bool,
 }
 
 #[derive(Deserialize)]
@@ -76,6 +79,7 @@ impl Watches {
         tasks.spawn(self.clone().follow::<Namespace>());
         tasks.spawn(self.clone().follow::<Pod>());
         tasks.spawn(self.clone().follow::<NetworkPolicy>());
+        tasks.spawn(self.clone().follow::<ClusterNetworkPolicy>());
         tasks.spawn(self.clone().follow::<Service>());
         tasks.spawn(self.clone().follow::<EndpointSlice>());
         tasks.spawn(async move {
@@ -90,7 +94,7 @@ impl Watches {
         let (freshness, mut version) = (self.hub.lock().freshness().clone(), None);
         loop {
             let outcome = match &mut version {
-                None => self.list::<K>().await.map(|listed| version = Some(listed)),
+                None => self.begin::<K>(&freshness).await.map(|listed| version = listed),
                 Some(version) => self.watch::<K>(version, &freshness).await,
             };
             if let Err(error) = outcome {
@@ -100,6 +104,23 @@ impl Watches {
                 sleep(RETRY_PAUSE).await;
             }
         }
+    }
+
+    /// The version to watch from. If the cluster lacks the kind, there is none, and it is soon time to look again.
+    async fn begin<K: Object>(&self, freshness: &Freshness) -> anyhow::Result<Option<String>> {
+        let (mut demands, began) = (freshness.demands(), Instant::now());
+        if !(K::IS_CUSTOM && self.is_addon) {
+            // An API server that has yet to load its CRDs answers 503, never 404.
+            let is_absent = |it: &kube::Error| matches!(it, kube::Error::Api(status) if status.code == 404);
+            match self.list::<K>().await {
+                Err(error) if K::IS_CUSTOM && error.downcast_ref().is_some_and(is_absent) => {}
+                listed => return listed.map(Some),
+            }
+        }
+        self.commit(|cluster| Reading::<K>::replace_all(Vec::new(), cluster));
+        freshness.confirm(K::KIND, began);
+        let _ = timeout(RETRY_PAUSE, demands.changed()).await;
+        Ok(None)
     }
 
     /// A list takes effect only when it is whole, in one step. Returns its version.
@@ -128,7 +149,7 @@ impl Watches {
         let params = WatchParams::default().timeout(WATCH_TIME.as_secs() as u32);
         let request = self.client.request_stream(Request::new(K::PATH).watch(&params, version)?);
         let response = match timeout(ANSWER_TIMEOUT, request).await.context("no answer")? {
-            Err(kube::Error::Api(status)) if [410, 504].contains(&status.code) => {
+            Err(kube::Error::Api(status)) if [404, 410, 504].contains(&status.code) => {
                 return Err(Expired(status.message).into());
             }
             response => response?,

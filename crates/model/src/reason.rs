@@ -33,9 +33,10 @@ macro_rules! reasons {
 
 reasons! {
     OptedOut "opted-out" "hostlane.io/mode is overlay",
+    Forbidden "forbidden" "hostlane.io/allow-lane is false",
     NodeExcluded "node-excluded" "the node does not match lane.nodeSelector",
     Drained "drained" "the pod, its namespace or its node is drained",
-    InvalidAnnotation "invalid-annotation" "hostlane.io/mode has an unknown value",
+    InvalidAnnotation "invalid-annotation" "hostlane.io/mode or hostlane.io/allow-lane has an unknown value",
     Privileged "privileged" "a container is privileged or holds NET_ADMIN or SYS_ADMIN",
     Redirected "redirected" "the pod's network namespace redirects traffic, as a service mesh does",
     SandboxedRuntime "sandboxed-runtime" "the pod runs in a sandboxed runtime",
@@ -48,7 +49,7 @@ reasons! {
     NotAPod "not-a-pod" "the destination is neither a pod nor a ClusterIP",
     NotTcp "not-tcp" "the lane carries only TCP",
     OwnPod "own-pod" "the destination is, or may be, the pod itself",
-    Denied "denied" "NetworkPolicy denies the connection",
+    Denied "denied" "policy denies the connection",
     NoListener "no-listener" "no program with the shim listens at the destination",
     ListenerOption "listener-option" "the listener has a socket option that the lane cannot follow, or its program has confined itself",
     MixedListeners "mixed-listeners" "another listener at the same port is off the lane",
@@ -63,6 +64,7 @@ reasons! {
     AddressFamily "address-family" "the nodes share no address that this socket's family can reach",
     Quota "quota" "a per-pod or per-node limit is used up",
     ControllerAway "controller-away" "without the controller, only kube-proxy knows the Service's backends",
+    Unfetched "unfetched" "the controller has not sent the Service's backends yet",
     NoEndpoints "no-endpoints" "the Service has no ready endpoints",
     ServiceFeature "service-feature" "the Service uses a feature that only kube-proxy honours",
     MixedService "mixed-service" "another backend of the Service is off the lane",

@@ -271,10 +271,15 @@ pub enum Verdict {
     Open,
     Allowed {
         policy: String,
+        /// Only of a ClusterNetworkPolicy.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        rule: Option<String>,
     },
-    /// These isolate the pod, and none of them allows the connection.
+    /// These isolate the pod, and none of them allows the connection. With a rule, one ClusterNetworkPolicy denies it.
     Denied {
         policies: Vec<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        rule: Option<String>,
     },
 }
 

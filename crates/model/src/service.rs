@@ -16,3 +16,12 @@ pub struct ServicePort {
     /// lane cannot choose exactly as it does.
     pub backends: Result<Vec<SocketAddr>, Reason>,
 }
+
+impl ServicePort {
+    /// What a node knows of a port that none of its pods uses.
+    pub const UNFETCHED: Self = Self { name: String::new(), backends: Err(Reason::Unfetched) };
+
+    pub fn known_name(&self) -> Option<String> {
+        (!self.name.is_empty()).then(|| self.name.clone())
+    }
+}

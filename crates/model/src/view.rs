@@ -8,12 +8,12 @@ use ipnet::IpNet;
 
 use crate::address::{Family, NodeIp, tunnel_address};
 use crate::limits::Limits;
-use crate::policy::{Group, GroupId, Member, NamedPorts, Policy};
+use crate::policy::{Group, GroupId, Index, Member, NamedPorts, Policy};
 use crate::reason::Reason;
 use crate::service::ServicePort;
 use crate::shared::Shared;
 
-/// `namespace/name` of a NetworkPolicy.
+/// `namespace/name` of a NetworkPolicy, or the name of a ClusterNetworkPolicy.
 pub type PolicyName = Arc<str>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -48,14 +48,16 @@ pub struct NodeView {
     pub nodes: Shared<BTreeMap<String, Node>>,
     /// By the UID that the runtime knows: for a static pod, not that of its mirror.
     pub pods: Shared<HashMap<String, LocalPod>>,
-    pub policies: Shared<HashMap<PolicyName, Policy>>,
+    pub policies: Shared<HashMap<PolicyName, Arc<Policy>>>,
     pub groups: Shared<HashMap<GroupId, Group>>,
-    /// TCP ports of Services, by ClusterIP and port.
+    /// TCP ports of Services, by ClusterIP and port. Only those that the node uses have been fetched.
     pub services: Shared<HashMap<SocketAddr, ServicePort>>,
     /// Only in add-on mode, where podCIDRs say nothing: the node of each pod address.
     pub addresses: Shared<BTreeMap<IpAddr, Arc<str>>>,
     /// Only in add-on mode: changes whenever the base's policy may be about to.
     pub base_revision: u64,
+    /// Whoever changes pods, policies or groups other than by [`Self::apply`] must reset this.
+    pub index: Index,
 }
 
 /// One step from a view to the next. `None` removes.
@@ -64,8 +66,14 @@ pub enum Change {
     Node(String, Option<Node>),
     Pod(String, Option<LocalPod>),
     Policy(PolicyName, Option<Policy>),
-    Members { group: GroupId, added: Vec<Member>, removed: Vec<Member> },
+    Members {
+        group: GroupId,
+        added: Vec<Member>,
+        removed: Vec<Member>,
+    },
     GroupRemoved(GroupId),
+    /// A Service has this port. Whatever has been fetched of it stands.
+    Frontend(SocketAddr),
     Service(SocketAddr, Option<ServicePort>),
     Address(IpAddr, Option<Arc<str>>),
     BaseRevision(u64),
@@ -94,11 +102,16 @@ impl NodeView {
         }
         for change in update.changes {
             match change {
+                Change::Pod(..) | Change::Policy(..) => self.index.forget_rules(),
+                Change::Members { .. } | Change::GroupRemoved(_) => self.index.forget_memberships(),
+                _ => {}
+            }
+            match change {
                 Change::Node(name, Some(node)) => drop(self.nodes.insert(name, node)),
                 Change::Node(name, None) => drop(self.nodes.remove(&name)),
                 Change::Pod(uid, Some(pod)) => drop(self.pods.insert(uid, pod)),
                 Change::Pod(uid, None) => drop(self.pods.remove(&uid)),
-                Change::Policy(name, Some(policy)) => drop(self.policies.insert(name, policy)),
+                Change::Policy(name, Some(policy)) => drop(self.policies.insert(name, policy.into())),
                 Change::Policy(name, None) => drop(self.policies.remove(&name)),
                 Change::Members { group, added, removed } => {
                     let members = self.groups.entry(group).or_default();
@@ -108,6 +121,9 @@ impl NodeView {
                     members.extend(added);
                 }
                 Change::GroupRemoved(group) => drop(self.groups.remove(&group)),
+                Change::Frontend(address) => {
+                    _ = self.services.entry(address).or_insert(ServicePort::UNFETCHED)
+                }
                 Change::Service(address, Some(port)) => drop(self.services.insert(address, port)),
                 Change::Service(address, None) => drop(self.services.remove(&address)),
                 Change::Address(address, Some(node)) => drop(self.addresses.insert(address, node)),

@@ -107,7 +107,12 @@ pub async fn run(config: Config) -> Result<()> {
     loop {
         let (before, mut batch, mut waiter) = (snapshot.clone(), Vec::new(), None);
         tokio::select! {
-            1.. = updated.recv_many(&mut batch, 64) => batch.into_iter().for_each(|update| snapshot.apply(update)),
+            1.. = updated.recv_many(&mut batch, 64) => {
+                batch.into_iter().for_each(|update| snapshot.apply(update));
+                if snapshot.view.services.len() < before.view.services.len() {
+                    controller.report_sandboxes(&snapshot);
+                }
+            }
             Some((id, sandbox, reply)) = changed.recv() => {
                 snapshot.set_sandbox(id, sandbox);
                 controller.report_sandboxes(&snapshot);

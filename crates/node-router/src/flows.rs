@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
-use hostlane_model::policy::{self, Attempt, Direction, Protocol};
+use hostlane_model::policy::{self, Attempt, Direction, Protocol, Verdict};
 use hostlane_model::reason::Reason;
 use hostlane_model::report::Path;
 use hostlane_model::sandbox::{Sandbox, SandboxId};
@@ -194,7 +194,10 @@ pub async fn write(queue: mpsc::Receiver<Entry>, snapshots: Snapshots, controlle
 impl Entry {
     async fn record(self, snapshot: Arc<Snapshot>, controller: &Controller) {
         let Attempt { direction, peer: peer_address, protocol, port } = self.attempt;
-        let isolated_by = self.isolation(&snapshot);
+        let (denied_by, isolated_by) = match snapshot.judge(&self.sandbox, self.attempt) {
+            Verdict::Denied(decider) => (Some(decider.to_string()), None),
+            _ => (None, Some(self.isolation(&snapshot))),
+        };
         let local_peer = snapshot.sandbox_at(peer_address).and_then(|peer| peer.pod.clone());
         let peer = match self.peer_name.or(local_peer.map(|pod| pod.to_string())) {
             Some(name) => Some(name),
@@ -206,13 +209,13 @@ impl Entry {
 
         let Some(connections) = self.revoked else {
             info!(
-                path, direction = side, pod, peer, %peer_address, protocol, port, isolated_by, suppressed,
+                path, direction = side, pod, peer, %peer_address, protocol, port, isolated_by, denied_by, suppressed,
                 "connection denied"
             );
             return;
         };
         warn!(
-            path, direction = side, pod, peer, %peer_address, protocol, port, isolated_by, connections, suppressed,
+            path, direction = side, pod, peer, %peer_address, protocol, port, isolated_by, denied_by, connections, suppressed,
             "connections revoked"
         );
         if let Some(pod) = &self.sandbox.pod {
@@ -220,8 +223,10 @@ impl Entry {
             // The Event is for the pod's namespace, which is not to learn the names in another.
             let is_neighbour = |peer: &String| peer.split('/').next() == Some(&pod.namespace);
             let peer = peer.filter(is_neighbour).unwrap_or_else(|| peer_address.to_string());
+            let (how, by) =
+                denied_by.map_or(("isolated", isolated_by.unwrap_or_default()), |by| ("denied", by));
             let message = format!(
-                "Cut {connections} {path} connection(s) {way} {peer} on port {port}: {side} is isolated by {isolated_by}"
+                "Cut {connections} {path} connection(s) {way} {peer} on port {port}: {side} is {how} by {by}"
             );
             controller.event(pod, true, "ConnectionsRevoked", message);
         }
@@ -229,8 +234,7 @@ impl Entry {
 
     fn isolation(&self, snapshot: &Snapshot) -> String {
         let Some(pod) = snapshot.pod_of(&self.sandbox) else { return "the pod's deletion".into() };
-        let names: Vec<_> =
-            policy::isolating(&snapshot.view, pod, self.attempt.direction).map(|(name, _)| name).collect();
+        let names: Vec<_> = policy::isolating(&snapshot.view, pod, self.attempt.direction).collect();
         match names.len() {
             0 => "a policy that has since been removed".into(),
             1..=POLICIES_SHOWN => names.join(", "),

@@ -117,18 +117,28 @@ impl Snapshot {
         self.sandboxes.values().find(|sandbox| sandbox.addresses.iter().any(|own| own.0 == address))
     }
 
-    /// A sandbox that is no pod has no policy. One whose pod has left the cluster is denied everything.
+    /// On a new connection.
     pub fn judge(&self, sandbox: &Sandbox, attempt: Attempt) -> Verdict<'_> {
-        match (&sandbox.pod, self.pod_of(sandbox)) {
-            (None, _) => Verdict::Open,
-            (Some(_), None) => Verdict::Denied,
-            (Some(_), Some(pod)) => policy::judge(&self.view, pod, attempt),
-        }
+        self.ask(policy::judge, sandbox, attempt)
     }
 
     /// Whether a connection that is open must end.
     pub fn forbids(&self, sandbox: &Sandbox, attempt: Attempt) -> bool {
-        !self.is_addon && !self.judge(sandbox, attempt).allows()
+        !self.is_addon && !self.ask(policy::rejudge, sandbox, attempt).allows()
+    }
+
+    /// A sandbox that is no pod has no policy. One whose pod has left the cluster is isolated.
+    fn ask<'a>(
+        &'a self,
+        engine: fn(&'a NodeView, &str, Attempt) -> Verdict<'a>,
+        sandbox: &Sandbox,
+        attempt: Attempt,
+    ) -> Verdict<'a> {
+        match sandbox.pod.as_ref().map_or(Verdict::Open, |pod| engine(&self.view, &pod.uid, attempt)) {
+            // NetworkPolicy never keeps a pod from itself.
+            Verdict::Isolated if sandbox.addresses.iter().any(|own| own.0 == attempt.peer) => Verdict::Open,
+            verdict => verdict,
+        }
     }
 
     /// Services and addresses change more often than all the rest, and matter only to grants.

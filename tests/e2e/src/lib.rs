@@ -7,6 +7,7 @@ mod agent;
 pub mod api;
 mod chatter;
 pub mod cluster;
+mod cluster_policy;
 mod command;
 mod compile;
 mod connection;
@@ -21,6 +22,7 @@ mod wait;
 pub use agent::{ECHO, Module};
 pub use chatter::Chatter;
 pub use cluster::{Component, any_address, nodes};
+pub use cluster_policy::ClusterPolicy;
 pub use command::{Output, helm, in_repository, kubectl, lab, on_node, shell};
 pub use compile::{compile_c, compile_go};
 pub use connection::{

@@ -35,6 +35,7 @@ mod services;
 mod shortcut;
 mod sockets;
 mod tenants;
+mod tiers;
 mod uninstall;
 mod unnoticed;
 

@@ -225,3 +225,37 @@ fn the_link_between_nodes_shows_the_dscp_on_both_paths_and_only_where_allowed() 
         }
     }
 }
+
+#[test]
+fn a_ceiling_holds_against_the_pod_and_against_an_owner_who_may_edit_the_namespace() {
+    const CEILINGS: [(&str, &str); 2] =
+        [("hostlane.io/max-egress-bandwidth", "8M"), ("hostlane.io/allow-lane", "false")];
+    let test = Test::start();
+    let greedy = pod("greedy").annotate(EGRESS, "1G").annotate(MODE, "lane").annotate(CEILINGS[1].0, "true");
+    let [greedy, server] = test.pods([greedy.annotate(CEILINGS[0].0, "1G"), pod("server").on(1)]);
+    server.serve(80);
+    greedy.await_path(server.at(80), Path::Lane);
+    CEILINGS.iter().for_each(|(key, value)| test.annotate(key, Some(value)));
+    greedy.await_path(server.at(80), Path::Overlay);
+    assert_eq!(test.ask("pods")["items"][0]["reason"], "forbidden");
+    let floods = [Flood::start(&greedy, &server, 80, Path::Overlay, 4)];
+    await_rate(&floods, 8.0);
+    floods.into_iter().for_each(Flood::stop);
+
+    kubectl(&[
+        "create",
+        "rolebinding",
+        "owner",
+        "-n",
+        &test.name,
+        "--clusterrole=cluster-admin",
+        "--user=owner",
+    ]);
+    let annotate = |change: &str| {
+        shell(&format!("kubectl --as owner annotate --overwrite namespace {} {change}", test.name))
+    };
+    annotate(&format!("{EGRESS}=1G")).success();
+    for change in [format!("{}=1G", CEILINGS[0].0), format!("{}-", CEILINGS[1].0)] {
+        assert!(annotate(&change).stderr.contains("only those who may edit every namespace"), "{change}");
+    }
+}

@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 
 use hostlane_model::address::NodeIp;
 use hostlane_model::limits::Limits;
-use hostlane_model::policy::{self, GroupId, Member, NamedPorts};
+use hostlane_model::policy::{GroupId, Member, NamedPorts};
 use hostlane_model::reason::Reason;
-use hostlane_model::{service, view};
+use hostlane_model::{policy as model, service, view};
 use ipnet::IpNet;
 use prost::Message;
 
@@ -41,7 +41,7 @@ fn change(kind: Kind) -> Result<view::Change, Malformed> {
     Ok(match kind {
         Kind::Node(change) => view::Change::Node(change.name, change.value.map(node).transpose()?),
         Kind::Pod(change) => view::Change::Pod(change.uid, change.value.map(pod).transpose()?),
-        Kind::Policy(change) => {
+        Kind::Policy(change) | Kind::ClusterPolicy(change) => {
             view::Change::Policy(change.name.into(), change.value.map(policy).transpose()?)
         }
         Kind::Members(change) => view::Change::Members {
@@ -54,6 +54,7 @@ fn change(kind: Kind) -> Result<view::Change, Malformed> {
             view::Change::Address(address::decode(&change.address)?, change.node.map(Into::into))
         }
         Kind::BaseRevision(revision) => view::Change::BaseRevision(revision),
+        Kind::Frontend(address) => view::Change::Frontend(endpoint(address)?),
         Kind::Service(change) => view::Change::Service(
             endpoint(change.address.unwrap_or_default())?,
             change.value.map(service_port).transpose()?,
@@ -69,7 +70,7 @@ fn port_number(port: u32) -> Result<u16, Malformed> {
     port.try_into().map_err(|_| Malformed("port"))
 }
 
-fn endpoint(endpoint: Endpoint) -> Result<SocketAddr, Malformed> {
+pub fn endpoint(endpoint: Endpoint) -> Result<SocketAddr, Malformed> {
     Ok(SocketAddr::new(address::decode(&endpoint.address)?, port_number(endpoint.port)?))
 }
 
@@ -85,12 +86,12 @@ fn prefix(prefix: Prefix) -> Result<IpNet, Malformed> {
     length.and_then(|length| IpNet::new(address, length).ok()).ok_or(Malformed("prefix"))
 }
 
-fn protocol(protocol: Protocol) -> Option<policy::Protocol> {
+fn protocol(protocol: Protocol) -> Option<model::Protocol> {
     match protocol {
         Protocol::Unspecified => None,
-        Protocol::Tcp => Some(policy::Protocol::Tcp),
-        Protocol::Udp => Some(policy::Protocol::Udp),
-        Protocol::Sctp => Some(policy::Protocol::Sctp),
+        Protocol::Tcp => Some(model::Protocol::Tcp),
+        Protocol::Udp => Some(model::Protocol::Udp),
+        Protocol::Sctp => Some(model::Protocol::Sctp),
     }
 }
 
@@ -117,10 +118,12 @@ fn pod(pod: Pod) -> Result<view::LocalPod, Malformed> {
         dscp: pod.dscp.map(u8::try_from).transpose().map_err(|_| Malformed("DSCP"))?,
         max_connections: pod.max_connections,
     };
+    let mut policies = Vec::from_iter(pod.policies.into_iter().chain(pod.cluster_policies).map(Into::into));
+    policies.sort_unstable();
     Ok(view::LocalPod {
         namespace: pod.namespace,
         name: pod.name,
-        policies: pod.policies.into_iter().map(Into::into).collect(),
+        policies,
         ports,
         limits,
         seccomp: pod.seccomp,
@@ -129,37 +132,51 @@ fn pod(pod: Pod) -> Result<view::LocalPod, Malformed> {
     })
 }
 
-fn policy(policy: Policy) -> Result<policy::Policy, Malformed> {
-    let rule = |rule: Rule| {
-        Ok(policy::Rule {
-            peers: each(rule.peers.into_iter().filter_map(|peer| peer.kind).collect(), peer)?,
-            ports: each(rule.ports, port)?.into_iter().flatten().collect(),
-        })
-    };
+fn policy(policy: Policy) -> Result<model::Policy, Malformed> {
     let rules = |rules: Option<Rules>| rules.map(|rules| each(rules.rules, rule)).transpose();
-    Ok(policy::Policy { ingress: rules(policy.ingress)?, egress: rules(policy.egress)? })
+    let priority = |number: u32| number.try_into().map_err(|_| Malformed("priority"));
+    let tier = match policy.tier {
+        Some(policy::Tier::Admin(number)) => model::Tier::Admin(priority(number)?),
+        None => model::Tier::NetworkPolicy,
+        Some(policy::Tier::Baseline(number)) => model::Tier::Baseline(priority(number)?),
+    };
+    Ok(model::Policy { tier, ingress: rules(policy.ingress)?, egress: rules(policy.egress)? })
 }
 
-fn peer(kind: peer::Kind) -> Result<policy::Peer, Malformed> {
+fn rule(Rule { peers, ports, action, name }: Rule) -> Result<model::Rule, Malformed> {
+    let sent = peers.len() + ports.len();
+    let peers = each(peers.into_iter().filter_map(|peer| peer.kind).collect(), peer)?;
+    let ports = Vec::from_iter(each(ports, port)?.into_iter().flatten());
+    let action = match (Action::try_from(action), peers.len() + ports.len() == sent) {
+        (Ok(Action::Accept), _) => model::Action::Accept,
+        (Ok(Action::Deny), true) => model::Action::Deny,
+        (Ok(Action::Pass), true) => model::Action::Pass,
+        _ => return Ok(model::Rule::deny_all(name)),
+    };
+    Ok(model::Rule { name, action, peers, ports })
+}
+
+fn peer(kind: peer::Kind) -> Result<model::Peer, Malformed> {
     Ok(match kind {
-        peer::Kind::Any(_) => policy::Peer::Any,
-        peer::Kind::Group(group) => policy::Peer::Pods(GroupId(group)),
-        peer::Kind::Block(block) => policy::Peer::Block {
+        peer::Kind::Any(_) => model::Peer::Any,
+        peer::Kind::Group(group) => model::Peer::Pods(GroupId(group)),
+        peer::Kind::UnknownToGroup(known) => model::Peer::Unknown(GroupId(known)),
+        peer::Kind::Block(block) => model::Peer::Block {
             cidr: prefix(block.cidr.unwrap_or_default())?,
             except: each(block.except, prefix)?,
         },
     })
 }
 
-fn port(port: Port) -> Result<Option<policy::Port>, Malformed> {
+fn port(port: Port) -> Result<Option<model::Port>, Malformed> {
     Ok(match (protocol(port.protocol()), port.kind) {
-        (_, Some(port::Kind::Any(_))) => Some(policy::Port::Any),
+        (_, Some(port::Kind::Any(_))) => Some(model::Port::Any),
         (Some(protocol), Some(port::Kind::Range(range))) => {
-            Some(policy::Port::Range(protocol, port_number(range.first)?..=port_number(range.last)?))
+            Some(model::Port::Range(protocol, port_number(range.first)?..=port_number(range.last)?))
         }
-        (Some(protocol), Some(port::Kind::Name(name))) => Some(policy::Port::Named(protocol, name)),
+        (Some(protocol), Some(port::Kind::Name(name))) => Some(model::Port::Named(protocol, name)),
         (Some(protocol), Some(port::Kind::ResolvedByGroup(group))) => {
-            Some(policy::Port::Resolved(protocol, GroupId(group)))
+            Some(model::Port::Resolved(protocol, GroupId(group)))
         }
         (None, _) | (_, None) => None,
     })

@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 
-use hostlane_model::policy::{self, Member};
-use hostlane_model::{service, view};
+use hostlane_model::policy::{Member, is_cluster_wide};
+use hostlane_model::{policy as model, service, view};
 use ipnet::IpNet;
 use prost::Message;
 
@@ -56,7 +56,8 @@ fn kinds(change: &view::Change) -> Vec<Kind> {
             Kind::Pod(PodChange { uid: uid.clone(), value: pod.as_ref().map(Into::into) })
         }
         view::Change::Policy(name, policy) => {
-            Kind::Policy(PolicyChange { name: name.to_string(), value: policy.as_ref().map(Into::into) })
+            let kind = if is_cluster_wide(name) { Kind::ClusterPolicy } else { Kind::Policy };
+            kind(PolicyChange { name: name.to_string(), value: policy.as_ref().map(Into::into) })
         }
         view::Change::Members { group, added, removed } => return members(group.0, added, removed),
         view::Change::GroupRemoved(group) => Kind::GroupRemoved(group.0),
@@ -65,6 +66,7 @@ fn kinds(change: &view::Change) -> Vec<Kind> {
             node: node.as_deref().map(Into::into),
         }),
         view::Change::BaseRevision(revision) => Kind::BaseRevision(*revision),
+        view::Change::Frontend(address) => Kind::Frontend((*address).into()),
         view::Change::Service(address, port) => Kind::Service(ServiceChange {
             address: Some((*address).into()),
             value: port.as_ref().map(Into::into),
@@ -120,11 +122,14 @@ impl From<&view::LocalPod> for Pod {
                 port: port.into(),
             })
         });
+        let (cluster_policies, policies) =
+            pod.policies.iter().map(ToString::to_string).partition(|name| is_cluster_wide(name));
         let limits = pod.limits;
         Self {
             namespace: pod.namespace.clone(),
             name: pod.name.clone(),
-            policies: pod.policies.iter().map(ToString::to_string).collect(),
+            policies,
+            cluster_policies,
             ports: ports.collect(),
             ineligible: pod.ineligible.map(|reason| reason.label().into()),
             egress_bandwidth: limits.egress_bandwidth,
@@ -138,33 +143,50 @@ impl From<&view::LocalPod> for Pod {
     }
 }
 
-impl From<policy::Protocol> for Protocol {
-    fn from(protocol: policy::Protocol) -> Self {
+impl From<model::Protocol> for Protocol {
+    fn from(protocol: model::Protocol) -> Self {
         match protocol {
-            policy::Protocol::Tcp => Self::Tcp,
-            policy::Protocol::Udp => Self::Udp,
-            policy::Protocol::Sctp => Self::Sctp,
+            model::Protocol::Tcp => Self::Tcp,
+            model::Protocol::Udp => Self::Udp,
+            model::Protocol::Sctp => Self::Sctp,
         }
     }
 }
 
-impl From<&policy::Policy> for Policy {
-    fn from(policy: &policy::Policy) -> Self {
-        let rule = |rule: &policy::Rule| Rule {
+impl From<&model::Policy> for Policy {
+    fn from(policy: &model::Policy) -> Self {
+        let rule = |rule: &model::Rule| Rule {
             peers: rule.peers.iter().map(Into::into).collect(),
             ports: rule.ports.iter().map(Into::into).collect(),
+            action: match rule.action {
+                model::Action::Accept => Action::Accept,
+                model::Action::Deny => Action::Deny,
+                model::Action::Pass => Action::Pass,
+            }
+            .into(),
+            name: rule.name.clone(),
         };
-        let rules = |rules: &[policy::Rule]| Rules { rules: rules.iter().map(rule).collect() };
-        Self { ingress: policy.ingress.as_deref().map(rules), egress: policy.egress.as_deref().map(rules) }
+        let rules = |rules: &[model::Rule]| Rules { rules: rules.iter().map(rule).collect() };
+        let tier = match policy.tier {
+            model::Tier::Admin(priority) => Some(policy::Tier::Admin(priority.into())),
+            model::Tier::NetworkPolicy => None,
+            model::Tier::Baseline(priority) => Some(policy::Tier::Baseline(priority.into())),
+        };
+        Self {
+            tier,
+            ingress: policy.ingress.as_deref().map(rules),
+            egress: policy.egress.as_deref().map(rules),
+        }
     }
 }
 
-impl From<&policy::Peer> for Peer {
-    fn from(peer: &policy::Peer) -> Self {
+impl From<&model::Peer> for Peer {
+    fn from(peer: &model::Peer) -> Self {
         let kind = match peer {
-            policy::Peer::Any => peer::Kind::Any(Any {}),
-            policy::Peer::Pods(group) => peer::Kind::Group(group.0),
-            policy::Peer::Block { cidr, except } => peer::Kind::Block(Block {
+            model::Peer::Any => peer::Kind::Any(Any {}),
+            model::Peer::Pods(group) => peer::Kind::Group(group.0),
+            model::Peer::Unknown(known) => peer::Kind::UnknownToGroup(known.0),
+            model::Peer::Block { cidr, except } => peer::Kind::Block(Block {
                 cidr: Some(cidr.into()),
                 except: except.iter().map(Into::into).collect(),
             }),
@@ -173,16 +195,16 @@ impl From<&policy::Peer> for Peer {
     }
 }
 
-impl From<&policy::Port> for Port {
-    fn from(port: &policy::Port) -> Self {
+impl From<&model::Port> for Port {
+    fn from(port: &model::Port) -> Self {
         let (protocol, kind) = match port {
-            policy::Port::Any => (Protocol::Unspecified, port::Kind::Any(Any {})),
-            policy::Port::Range(protocol, ports) => {
+            model::Port::Any => (Protocol::Unspecified, port::Kind::Any(Any {})),
+            model::Port::Range(protocol, ports) => {
                 let range = PortRange { first: (*ports.start()).into(), last: (*ports.end()).into() };
                 ((*protocol).into(), port::Kind::Range(range))
             }
-            policy::Port::Named(protocol, name) => ((*protocol).into(), port::Kind::Name(name.clone())),
-            policy::Port::Resolved(protocol, group) => {
+            model::Port::Named(protocol, name) => ((*protocol).into(), port::Kind::Name(name.clone())),
+            model::Port::Resolved(protocol, group) => {
                 ((*protocol).into(), port::Kind::ResolvedByGroup(group.0))
             }
         };

@@ -3,7 +3,10 @@
 mod decode;
 mod encode;
 
-pub use decode::Assembler;
+pub use decode::{Assembler, endpoint};
 pub use encode::{Part, chunks, parts};
 
 tonic::include_proto!("hostlane.v1.controller");
+
+/// In one report. Further ones are left to kube-proxy.
+pub const MAX_USED_SERVICES: usize = 10_000;

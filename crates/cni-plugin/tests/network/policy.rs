@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 
 use hostlane_model::address::Family;
 use hostlane_model::policy::{
-    Attempt, Direction, GroupId, Member, NamedPorts, Peer, Policy, Port, Protocol, Rule,
+    Action, Attempt, Direction, GroupId, Member, NamedPorts, Peer, Policy, Port, Protocol, Rule, Tier,
 };
 use hostlane_router::snapshot::Snapshot;
 use ipnet::IpNet;
@@ -23,8 +23,8 @@ use crate::shortcut::LAPSE;
 
 const PROTOCOLS: [Protocol; 3] = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp];
 const PORTS: [u16; 3] = [80, 81, 90];
-/// The last is never defined. None may reach the firewall as text.
-const POLICIES: [&str; 4] = ["a/b", "a/\"; flush ruleset", "c/$v\n", "gone/gone"];
+/// Three of either kind, and one that is never defined. None may reach the firewall as text.
+const POLICIES: [&str; 7] = ["a/b", "a/\"; flush ruleset", "c/$v\n", "one", "two", "3", "gone/gone"];
 
 #[derive(Debug)]
 struct Scenario {
@@ -69,25 +69,39 @@ fn scenario(addresses: Vec<IpAddr>) -> impl Strategy<Value = Scenario> {
     let peers = (vec(peer, 0..4), any::<bool>())
         .prop_map(move |(near, many)| [&near[..], &far[..far.len() * usize::from(many)]].concat());
     let rule = (peers, prop_oneof![6 => vec(ports, 0..4), 1 => crowd])
-        .prop_map(|(peers, ports)| Rule { peers, ports })
+        .prop_map(|(peers, ports)| Rule::accept(peers, ports))
         .boxed();
     let rules = || option::weighted(0.6, vec(rule.clone(), 0..4));
-    let policy = (rules(), rules()).prop_map(|(ingress, egress)| Policy { ingress, egress });
+    let policy =
+        (rules(), rules()).prop_map(|(ingress, egress)| Policy { ingress, egress, ..Policy::default() });
+    let tiered = (rule.clone(), select(&[Action::Accept, Action::Deny, Action::Pass][..]));
+    let tiered = prop_oneof![
+        9 => tiered.prop_map(|(rule, action)| Rule { action, ..rule }),
+        1 => Just(Rule { peers: vec![Peer::Unknown(GroupId(1))], ..Rule::deny_all(String::new()) }),
+    ];
+    let tier = prop_oneof![(0..2u16).prop_map(Tier::Admin), (0..2u16).prop_map(Tier::Baseline)];
+    let tiered = || option::weighted(0.8, vec(tiered.clone(), 1..6));
+    let cluster_policy =
+        (tier, tiered(), tiered()).prop_map(|(tier, ingress, egress)| Policy { tier, ingress, egress });
+    let policies = (vec(policy, 3), vec(cluster_policy, 3)).prop_map(|(own, tiered)| [own, tiered].concat());
     let group = |ports: &'static [u16]| {
         let member =
             (select(addresses.clone()), select(ports)).prop_map(|(address, port)| Member { address, port });
         hash_set(member, 0..8 * ports.len()).prop_map(Vec::from_iter)
     };
-    let selected = prop_oneof![9 => subsequence(&POLICIES[..3], 0..3), 1 => subsequence(&POLICIES[..], 2)];
+    let selected = (subsequence(&POLICIES[..3], 0..3), subsequence(&POLICIES[3..6], 0..=3));
+    let selected = selected.prop_map(|(own, tiered)| [own, tiered].concat());
+    let selected = prop_oneof![9 => selected, 1 => subsequence(&POLICIES[..], 3)];
     let pod = option::weighted(0.95, (selected, btree_map(name(), vec((protocol(), port()), 1..4), 0..3)));
-    (vec(policy, 3), vec![group(&[0]), group(&[0]), group(&PORTS), group(&PORTS)], vec(pod, 4))
+    (policies, vec![group(&[0]), group(&[0]), group(&PORTS), group(&PORTS)], vec(pod, 4))
         .prop_map(|(policies, groups, pods)| Scenario { policies, groups, pods })
 }
 
 impl Scenario {
     fn apply(&self, state: &mut Snapshot, pods: &[Pod]) {
         let view = &mut state.view;
-        *view.policies = POLICIES.map(Into::into).into_iter().zip(self.policies.iter().cloned()).collect();
+        *view.policies =
+            POLICIES.map(Into::into).into_iter().zip(self.policies.iter().cloned().map(Into::into)).collect();
         *view.groups = (0..)
             .map(GroupId)
             .zip(self.groups.iter().map(|members| members.iter().copied().collect()))
@@ -175,17 +189,24 @@ fn the_firewall_passes_exactly_what_the_engine_allows() {
 
 /// Isolates `pod` in one direction, but for `rules`.
 pub fn isolate(cluster: &Cluster, pod: &Pod, direction: Direction, rules: Vec<Rule>) {
+    govern(cluster, pod, Tier::NetworkPolicy, direction, rules);
+}
+
+pub fn govern(cluster: &Cluster, pod: &Pod, tier: Tier, direction: Direction, rules: Vec<Rule>) {
     let only = |side| (direction == side).then(|| rules.clone());
-    let name = format!("{}/{direction:?}", pod.name);
+    let name = match tier {
+        Tier::NetworkPolicy => format!("{}/{direction:?}", pod.name),
+        _ => format!("{}-{tier:?}-{direction:?}", pod.name),
+    };
     cluster.change(|state| {
-        let policy = Policy { ingress: only(Direction::Ingress), egress: only(Direction::Egress) };
-        state.view.policies.insert((*name).into(), policy);
+        let policy = Policy { tier, ingress: only(Direction::Ingress), egress: only(Direction::Egress) };
+        state.view.policies.insert((*name).into(), policy.into());
         state.view.pods.entry(pod.name.clone()).and_modify(|pod| pod.policies.push((*name).into()));
     });
 }
 
 pub fn allow(peer: Peer, protocol: Protocol, port: u16) -> Rule {
-    Rule { peers: vec![peer], ports: vec![Port::Range(protocol, port..=port)] }
+    Rule::accept(vec![peer], vec![Port::Range(protocol, port..=port)])
 }
 
 fn wait_for_metric(cluster: &Cluster, node: usize, line: &str) {

@@ -37,6 +37,7 @@ impl Publisher {
         self.0.send_modify(|snapshot| {
             let snapshot = Arc::make_mut(snapshot);
             edit(snapshot);
+            snapshot.view.index = Default::default();
             snapshot.revision += 1;
         });
         self.read().revision

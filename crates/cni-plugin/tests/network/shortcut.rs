@@ -221,8 +221,8 @@ fn a_new_policy_stops_a_flow_as_soon_as_the_firewall_has_it() {
     for server in [&b, &near] {
         let ends = running(&a, server);
         cluster.change(|state| {
-            let closed = Policy { ingress: Some(Vec::new()), egress: None };
-            state.view.policies.insert("test/closed".into(), closed);
+            let closed = Policy { ingress: Some(Vec::new()), ..Policy::default() };
+            state.view.policies.insert("test/closed".into(), closed.into());
             if let Some(pod) = state.view.pods.get_mut(&server.name) {
                 pod.policies = vec!["test/closed".into()];
             }

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use hostlane_model::address::{Family, NodeIp};
 use hostlane_model::policy::Protocol::{Tcp, Udp};
-use hostlane_model::policy::{Direction, Peer, Port, Rule};
+use hostlane_model::policy::{Action, Direction, Group, GroupId, Member, Peer, Port, Rule, Tier};
 use rustix::net::{self, AddressFamily, SocketType};
 
 use crate::cluster::{Cluster, FAMILIES, OUTSIDE, node_entry, underlay};
 use crate::namespace::{TIMEOUT, eventually};
 use crate::overlay::two_pods;
-use crate::policy::{allow, isolate};
+use crate::policy::{allow, govern, isolate};
 use crate::probe::{Probe, Servers};
 
 #[test]
@@ -49,7 +49,7 @@ fn masquerade_keeps_reserved_ports_and_fixed_udp_ports_but_not_the_tunnels() {
 fn egress_policy_holds_for_a_node_local_cache_whose_packets_skip_conntrack() {
     let cluster = Cluster::new(1);
     let (node, mut servers) = (&cluster.nodes[0], Servers::default());
-    let [by_block, by_port] = ["by-block", "by-port"].map(|name| node.pod(name));
+    let [by_block, by_port, by_tier] = ["by-block", "by-port", "by-tier"].map(|name| node.pod(name));
     let caches: [IpAddr; 4] =
         ["169.254.20.10", "fd00::a", "169.254.20.11", "fd00::b"].map(|it| it.parse().unwrap());
     caches.iter().for_each(|cache| drop(node.host.sh(&format!("ip addr add {cache} dev lo nodad"))));
@@ -65,15 +65,37 @@ fn egress_policy_holds_for_a_node_local_cache_whose_packets_skip_conntrack() {
         &cluster,
         &by_port,
         Direction::Egress,
-        vec![Rule {
-            peers: vec![Peer::Any],
-            ports: (53..100).step_by(2).map(|port| Port::Range(Udp, port..=port)).collect(),
-        }],
+        vec![Rule::accept(
+            vec![Peer::Any],
+            (53..100).step_by(2).map(|port| Port::Range(Udp, port..=port)).collect(),
+        )],
+    );
+    // Port 54 passes on to the Baseline tier, which denies UDP. The last two caches stand for nodes.
+    let members = caches[2..].iter().map(|&address| Member { address, port: 0 }).collect();
+    cluster.change(|state| drop(state.view.groups.insert(GroupId(1), Group::clone(&members))));
+    let acting = |action, rule| Rule { action, ..rule };
+    let admin = [
+        acting(Action::Pass, allow(Peer::Any, Udp, 54)),
+        acting(Action::Deny, Rule::accept(vec![Peer::Pods(GroupId(1))], vec![Port::Any])),
+    ];
+    govern(&cluster, &by_tier, Tier::Admin(0), Direction::Egress, admin.into());
+    govern(
+        &cluster,
+        &by_tier,
+        Tier::Baseline(0),
+        Direction::Egress,
+        vec![acting(Action::Deny, allow(Peer::Any, Udp, 54))],
     );
     let mut probes = Vec::new();
     for (index, cache) in caches.into_iter().enumerate() {
         for (protocol, port) in [(Tcp, 53), (Udp, 53), (Tcp, 54), (Udp, 54)] {
             probes.push(Probe::new(&by_block.host, protocol, (cache, port), index < 2 && port == 53));
+            probes.push(Probe::new(
+                &by_tier.host,
+                protocol,
+                (cache, port),
+                index < 2 && (protocol, port) != (Udp, 54),
+            ));
             probes.push(Probe::new(&by_port.host, protocol, (cache, port), (protocol, port) == (Udp, 53)));
         }
     }
@@ -113,4 +135,24 @@ fn a_virtual_kubelets_node_changes_nothing_and_its_pod_is_no_node() {
             assert!(!node.host.sh("nft list set inet hostlane nodes4").contains("10.244."));
         }
     }
+}
+
+#[test]
+fn a_packet_that_skips_conntrack_does_not_pass_an_ingress_deny() {
+    let (cluster, mut servers) = (Cluster::new(1), Servers::default());
+    let [client, guarded, open] = ["client", "guarded", "open"].map(|name| cluster.nodes[0].pod(name));
+    cluster.nodes[0].host.sh("nft 'table inet skip { chain c { type filter hook prerouting priority raw; meta l4proto udp notrack; }; }'");
+    let from_client = Peer::Block { cidr: client.address(Family::V4).into(), except: Vec::new() };
+    govern(
+        &cluster,
+        &guarded,
+        Tier::Admin(0),
+        Direction::Ingress,
+        vec![Rule { action: Action::Deny, ..allow(from_client, Udp, 53) }],
+    );
+    let probes = [(&guarded, false), (&open, true)].map(|(server, passes)| {
+        servers.add(&server.host, &[server.address(Family::V4)], &[53]);
+        Probe::new(&client.host, Udp, (server.address(Family::V4), 53), passes)
+    });
+    servers.expect(&probes);
 }

@@ -4,10 +4,12 @@ use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 
+use hostlane_model::address::tunnel_address;
 use hostlane_model::policy::{GroupId, Member, NamedPorts};
 use hostlane_model::view::{Change, PolicyName};
 
-use super::selector::{Index, IndexKey, Selection};
+use super::input::Node;
+use super::selector::{Index, IndexKey, Location, Selection};
 
 #[derive(Debug)]
 pub(super) struct Group {
@@ -91,6 +93,21 @@ impl Groups {
             if *claims == 0 {
                 group.members.remove(&member);
             }
+        }
+    }
+
+    /// Counts a node into each group that selects it, or out of them.
+    pub fn count_node(&mut self, node: &Node, joins: bool) {
+        let groups = self.candidates(vec![IndexKey::new(Location::Nodes, None)]).map(|(id, _)| id);
+        Vec::from_iter(groups).into_iter().for_each(|id| self.count_node_in(id, node, joins));
+    }
+
+    pub fn count_node_in(&mut self, id: GroupId, Node { network, labels, .. }: &Node, joins: bool) {
+        if self.groups[&id].selection.nodes.iter().any(|selector| selector.matches(labels)) {
+            let listed = network.addresses.iter().chain(&network.other_addresses).map(|own| own.0);
+            // A node answers at these too, so a Deny without them would be easy to avoid.
+            let tunnels = network.pod_cidrs.iter().copied().map(tunnel_address);
+            self.count(id, &Vec::from_iter(listed.chain(tunnels)), &NamedPorts::new(), joins);
         }
     }
 

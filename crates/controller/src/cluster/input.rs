@@ -7,12 +7,13 @@ use hostlane_model::address::Family;
 use hostlane_model::policy::{self, NamedPorts};
 use hostlane_model::reason::Reason;
 use hostlane_model::view;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
 use super::policies::Size;
-use super::selector::{Labels, Selection, Selector};
+use super::selector::{Labels, PodSelector, Selection, Selector};
 use crate::annotations::Annotations;
 
-/// The namespace is empty for nodes and namespaces.
+/// The namespace is empty for kinds that have none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Key {
     pub namespace: String,
@@ -31,11 +32,17 @@ pub type Created = String;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Node {
     pub network: view::Node,
-    pub zone: Option<String>,
+    pub labels: Labels,
     /// Why its pods stay on the overlay.
     pub ineligible: Option<Reason>,
     /// Its condition NetworkUnavailable, if hostlane set that.
     pub is_unavailable: Option<bool>,
+}
+
+impl Node {
+    pub fn zone(&self) -> Option<&str> {
+        self.labels.get("topology.kubernetes.io/zone")
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -83,10 +90,28 @@ pub struct Policy {
     pub egress: Option<Vec<Rule>>,
 }
 
+#[derive(Clone, Debug)]
+pub struct ClusterPolicy {
+    pub spec: TieredPolicy,
+    /// What is not enforced as it is written.
+    pub shortfall: Option<String>,
+    pub generation: Option<i64>,
+    pub version: String,
+    /// What hostlane last said in its status.
+    pub condition: Option<Condition>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TieredPolicy {
+    pub tier: policy::Tier,
+    pub subjects: PodSelector,
+    pub ingress: Vec<Rule>,
+    pub egress: Vec<Rule>,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Rule {
-    pub peers: Vec<policy::Peer>,
-    pub ports: Vec<policy::Port>,
+    pub base: policy::Rule,
     /// Further peers, and with named ports further ports, that wait for their group's ID.
     pub groups: Vec<Selection>,
 }

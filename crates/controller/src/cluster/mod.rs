@@ -11,11 +11,13 @@ mod policies;
 pub mod selector;
 mod services;
 mod subscriptions;
+mod tiers;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::net::SocketAddr;
 
 use input::{Key, Node};
-pub use pods::Report;
+pub use pods::Sandboxes;
 pub use policies::Size;
 pub use subscriptions::{Commit, Delivery, Topic};
 
@@ -29,6 +31,7 @@ pub struct Cluster {
     pods: pods::Pods,
     groups: groups::Groups,
     policies: policies::Policies,
+    tiers: tiers::Tiers,
     services: services::Services,
     subscriptions: subscriptions::Subscriptions,
     warnings: Vec<Warning>,
@@ -42,13 +45,38 @@ pub enum Kind {
     Namespace,
     Pod,
     NetworkPolicy,
+    ClusterNetworkPolicy,
     Service,
     EndpointSlice,
 }
 
 impl Kind {
-    pub const ALL: [Self; 6] =
-        [Self::Node, Self::Namespace, Self::Pod, Self::NetworkPolicy, Self::Service, Self::EndpointSlice];
+    pub const ALL: [Self; 7] = [
+        Self::Node,
+        Self::Namespace,
+        Self::Pod,
+        Self::NetworkPolicy,
+        Self::ClusterNetworkPolicy,
+        Self::Service,
+        Self::EndpointSlice,
+    ];
+
+    pub fn api_version(self) -> &'static str {
+        match self {
+            Self::NetworkPolicy => "networking.k8s.io/v1",
+            Self::ClusterNetworkPolicy => "policy.networking.k8s.io/v1beta1",
+            Self::EndpointSlice => "discovery.k8s.io/v1",
+            _ => "v1",
+        }
+    }
+}
+
+/// A router's word on its node.
+#[derive(Debug, Default)]
+pub struct Report {
+    pub sandboxes: Sandboxes,
+    pub used_services: BTreeSet<SocketAddr>,
+    pub enforces_tiers: bool,
 }
 
 /// What an Event is about.
@@ -84,12 +112,17 @@ impl Cluster {
 
     pub fn set_node(&mut self, Key { name, .. }: Key, node: Option<Node>) {
         let earlier = self.nodes.remove(&name);
-        if earlier.as_ref().map(|node| &node.zone) != node.as_ref().map(|node| &node.zone) {
+        if earlier.as_ref().map(Node::zone) != node.as_ref().map(Node::zone) {
             self.subscriptions.touch_zone(&name);
         }
         if earlier.as_ref().and_then(|node| node.ineligible) != node.as_ref().and_then(|node| node.ineligible)
         {
             self.pods.uids_on(&name).for_each(|uid| self.subscriptions.touch_pod(&name, uid));
+        }
+        earlier.iter().for_each(|earlier| self.groups.count_node(earlier, false));
+        match &node {
+            Some(node) => self.groups.count_node(node, true),
+            None => self.set_needs(&name, BTreeSet::new(), true),
         }
         let rewired = earlier.as_ref().map(|node| &node.network) != node.as_ref().map(|node| &node.network);
         self.nodes.extend(node.map(|node| (name.clone(), node)));
@@ -97,6 +130,21 @@ impl Cluster {
             self.readdress_node(&name);
             self.subscriptions.changed_nodes.insert(name);
         }
+    }
+
+    /// `None` notes that the router fell silent. What it last needed stands.
+    pub fn set_report(&mut self, node: &str, report: Option<Report>) {
+        let sandboxes = report.map(|Report { sandboxes, used_services, enforces_tiers }| {
+            self.set_needs(node, used_services, enforces_tiers);
+            sandboxes
+        });
+        self.set_sandboxes(node, sandboxes);
+    }
+
+    fn set_needs(&mut self, node: &str, used_services: BTreeSet<SocketAddr>, enforces_tiers: bool) {
+        self.subscriptions.set_used_services(node, used_services);
+        let outdated = &mut self.tiers.outdated;
+        _ = if enforces_tiers { outdated.remove(node) } else { outdated.insert(node.into()) };
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = (&String, &Node)> {
@@ -115,6 +163,7 @@ impl Cluster {
             Kind::Namespace => self.pods.namespaces.keys().map(unscoped).collect(),
             Kind::Pod => self.pods.keys().cloned().collect(),
             Kind::NetworkPolicy => self.policies.keys().collect(),
+            Kind::ClusterNetworkPolicy => self.tiers.policies.keys().map(unscoped).collect(),
             Kind::Service => self.services.services.keys().cloned().collect(),
             Kind::EndpointSlice => self.services.slices.keys().cloned().collect(),
         };
@@ -142,7 +191,7 @@ impl Cluster {
         [
             ("node", self.nodes.len()),
             ("pod", self.pods.keys().len()),
-            ("policy", self.policies.len()),
+            ("policy", self.policies.len() + self.tiers.policies.len()),
             ("group", self.groups.len()),
             ("service-port", self.services.frontends.len()),
         ]

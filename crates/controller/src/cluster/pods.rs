@@ -27,14 +27,14 @@ struct Entry {
 }
 
 /// A router's word on its node's sandboxes: addresses by the UID that the runtime knows.
-pub type Report = HashMap<String, Vec<IpAddr>>;
+pub type Sandboxes = HashMap<String, Vec<IpAddr>>;
 
 /// What is known of the pods at one node name, whether or not such a Node exists.
 #[derive(Debug, Default)]
 struct Host {
     /// By runtime UID. Of several that claim one, the first stands for it and the others are ignored.
     claimants: BTreeMap<String, Vec<PodId>>,
-    report: Report,
+    report: Sandboxes,
     reporting: bool,
     /// Mirrors that have been deleted while their static pod runs on. Each stands until its sandbox has gone.
     outlived: BTreeSet<PodId>,
@@ -221,8 +221,9 @@ impl Cluster {
             let subject = Subject { kind: Kind::Namespace, key, uid: new.uid.clone() };
             self.warnings.extend(review(&new.annotations, same, &subject));
         }
-        // A pod's own router hears of its namespace's annotations, but never of its labels.
-        let resettled = earlier.map(|it| &it.annotations) != namespace.as_ref().map(|it| &it.annotations);
+        // A pod's own router hears of its namespace's annotations. Of policies, only a cluster-wide one selects by its labels.
+        let resettled = !self.tiers.policies.is_empty()
+            || earlier.map(|it| &it.annotations) != namespace.as_ref().map(|it| &it.annotations);
         let residents = self.pods.in_namespace(&name).into_iter().map(|id| (id, self.memberships(id)));
         let residents: Vec<_> = residents.collect();
         let item = Arc::from(name.as_str());
@@ -247,7 +248,7 @@ impl Cluster {
     }
 
     /// Takes a router's word for its node's sandboxes, or, with `None`, notes that it fell silent.
-    pub fn set_report(&mut self, node: &str, report: Option<Report>) {
+    pub(super) fn set_sandboxes(&mut self, node: &str, report: Option<Sandboxes>) {
         let host = self.pods.hosts.entry(node.into()).or_default();
         host.reporting = report.is_some();
         if let Some(report) = report {

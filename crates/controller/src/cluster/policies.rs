@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use hostlane_model::policy::{self, GroupId, Peer, Port};
+use hostlane_model::policy::{self, GroupId, Peer, Port, Tier};
 use hostlane_model::view::PolicyName;
 
 use super::input::{Created, Key, Policy, Rule};
@@ -53,6 +53,7 @@ impl Size {
 #[derive(Debug, Default)]
 pub(super) struct Policies {
     namespaces: HashMap<String, Namespace>,
+    /// ClusterNetworkPolicies too.
     compiled: HashMap<PolicyName, Compiled>,
     changed: HashSet<String>,
 }
@@ -62,7 +63,8 @@ pub(super) struct Policies {
 struct Namespace {
     created: HashMap<String, Created>,
     by_age: BTreeMap<(Created, String), (PolicyName, Arc<Policy>)>,
-    compiled: HashSet<PolicyName>,
+    /// What each was last compiled from.
+    compiled: HashMap<PolicyName, (Arc<Policy>, Fit)>,
 }
 
 /// How much of a policy is in force.
@@ -77,9 +79,7 @@ enum Fit {
 
 #[derive(Debug)]
 pub(super) struct Compiled {
-    source: Arc<Policy>,
-    fit: Fit,
-    subjects: GroupId,
+    pub subjects: GroupId,
     pub policy: policy::Policy,
 }
 
@@ -89,7 +89,7 @@ impl Compiled {
         let rules = self.policy.ingress.iter().chain(&self.policy.egress).flatten();
         rules.flat_map(|rule| {
             let peers = rule.peers.iter().filter_map(|peer| match peer {
-                Peer::Pods(group) => Some(*group),
+                Peer::Pods(group) | Peer::Unknown(group) => Some(*group),
                 _ => None,
             });
             peers.chain(rule.ports.iter().filter_map(|port| match port {
@@ -117,7 +117,8 @@ impl Policies {
 
     /// How many are not in force for want of room in their namespace.
     pub fn crowded_out(&self) -> usize {
-        self.len() - self.compiled.values().filter(|compiled| compiled.fit == Fit::Whole).count()
+        let compiled = self.namespaces.values().flat_map(|held| held.compiled.values());
+        self.len() - compiled.filter(|(_, fit)| *fit == Fit::Whole).count()
     }
 }
 
@@ -161,19 +162,16 @@ impl Cluster {
             let Some(mut held) = self.policies.namespaces.remove(&namespace) else { continue };
             let mut gone = std::mem::take(&mut held.compiled);
             for (short, name, source, fit) in held.fits() {
-                gone.remove(&name);
-                held.compiled.insert(name.clone());
-                match self.policies.compiled.get_mut(&name) {
-                    // Equal pointers are the quick way to know it next time.
-                    Some(known) if known.fit == fit && known.source == source => known.source = source,
-                    _ => {
-                        let compiled =
-                            self.compile(Key { namespace: namespace.clone(), name: short }, source, fit);
-                        self.replace_policy(name, Some(compiled));
-                    }
+                // Equal pointers are the quick way to know it next time, so the new one is kept in any case.
+                let basis = (source, fit);
+                if gone.remove(&name).as_ref() != Some(&basis) {
+                    let compiled =
+                        self.compile(Key { namespace: namespace.clone(), name: short }, &basis.0, &basis.1);
+                    self.replace_policy(name.clone(), Some(compiled));
                 }
+                held.compiled.insert(name, basis);
             }
-            gone.into_iter().for_each(|name| self.replace_policy(name, None));
+            gone.into_keys().for_each(|name| self.replace_policy(name, None));
             if !held.created.is_empty() {
                 self.policies.namespaces.insert(namespace, held);
             }
@@ -181,7 +179,7 @@ impl Cluster {
     }
 
     /// The new version has taken its groups before the old one lets go, so those they share live on.
-    fn replace_policy(&mut self, name: PolicyName, new: Option<Compiled>) {
+    pub(super) fn replace_policy(&mut self, name: PolicyName, new: Option<Compiled>) {
         let old = self.policies.compiled.remove(&name);
         let [old_subjects, new_subjects] = [&old, &new].map(|policy| Some(policy.as_ref()?.subjects));
         if old_subjects != new_subjects {
@@ -207,8 +205,8 @@ impl Cluster {
         }
     }
 
-    fn compile(&mut self, key: Key, source: Arc<Policy>, fit: Fit) -> Compiled {
-        let pods = if fit == Fit::Overflow { Selector::default() } else { source.subjects.clone() };
+    fn compile(&mut self, key: Key, source: &Policy, fit: &Fit) -> Compiled {
+        let pods = if *fit == Fit::Overflow { Selector::default() } else { source.subjects.clone() };
         let subjects = self
             .group(&Selection::of([PodSelector { scope: Scope::Namespace(key.namespace.clone()), pods }]));
         let [ingress, egress] = [&source.ingress, &source.egress].map(|rules| match fit {
@@ -218,24 +216,26 @@ impl Cluster {
         });
         let subject = Subject { kind: Kind::NetworkPolicy, key, uid: source.uid.clone() };
         self.warnings.extend(fit.explanation().map(|cause| subject.refusal(cause)));
-        Compiled { source, fit, subjects, policy: policy::Policy { ingress, egress } }
+        Compiled { subjects, policy: policy::Policy { tier: Tier::NetworkPolicy, ingress, egress } }
     }
 
-    fn compile_rule(&mut self, rule: &Rule) -> policy::Rule {
-        let (mut peers, mut ports) = (rule.peers.clone(), rule.ports.clone());
+    pub(super) fn compile_rule(&mut self, rule: &Rule) -> policy::Rule {
+        let mut compiled = rule.base.clone();
         for selection in &rule.groups {
             match selection.named_ports {
-                None => peers.push(Peer::Pods(self.group(selection))),
-                Some((protocol, _)) => ports.push(Port::Resolved(protocol, self.group(selection))),
+                None => compiled.peers.push(Peer::Pods(self.group(selection))),
+                Some((protocol, _)) => compiled.ports.push(Port::Resolved(protocol, self.group(selection))),
             }
         }
-        policy::Rule { peers, ports }
+        compiled
     }
 
-    fn group(&mut self, selection: &Selection) -> GroupId {
+    pub(super) fn group(&mut self, selection: &Selection) -> GroupId {
         let (group, is_new) = self.groups.acquire(selection);
         if is_new {
             self.fill(group, selection);
+            let nodes = selection.nodes.first().into_iter().flat_map(|_| self.nodes.values());
+            nodes.for_each(|node| self.groups.count_node_in(group, node, true));
         }
         group
     }

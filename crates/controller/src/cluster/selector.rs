@@ -76,9 +76,11 @@ pub struct PodSelector {
 }
 
 /// What defines a group. A rule's peers make one group, so its cost does not multiply by their number.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Selection {
     pub any_of: BTreeSet<PodSelector>,
+    /// The nodes that any of these selects are members too.
+    pub nodes: BTreeSet<Selector>,
     /// The ports that the group resolves for each of its pods.
     pub named_ports: Option<(Protocol, BTreeSet<String>)>,
 }
@@ -88,9 +90,14 @@ pub(super) enum Location<'a> {
     Anywhere,
     Namespace(&'a str),
     NamespaceWith(Label<'a>),
+    Nodes,
 }
 
 impl PodSelector {
+    pub fn every_pod() -> Self {
+        Self { scope: Scope::Matching(Selector::default()), pods: Selector::default() }
+    }
+
     pub(super) fn selects(&self, namespace: &str, namespace_labels: &Labels, pod_labels: &Labels) -> bool {
         self.pods.matches(pod_labels)
             && match &self.scope {
@@ -122,11 +129,12 @@ impl PodSelector {
 
 impl Selection {
     pub fn of(any_of: impl IntoIterator<Item = PodSelector>) -> Self {
-        Self { any_of: any_of.into_iter().collect(), named_ports: None }
+        Self { any_of: any_of.into_iter().collect(), ..Self::default() }
     }
 
     pub(super) fn index_keys(&self) -> Vec<IndexKey> {
-        self.any_of.iter().flat_map(PodSelector::index_keys).collect()
+        let nodes = self.nodes.first().map(|_| IndexKey::new(Location::Nodes, None));
+        self.any_of.iter().flat_map(PodSelector::index_keys).chain(nodes).collect()
     }
 }
 

@@ -78,8 +78,8 @@ pub(super) struct Services {
     pub frontends: HashMap<SocketAddr, Frontend>,
     /// The frontends whose backends differ from node to node.
     pub node_dependent: BTreeSet<SocketAddr>,
-    /// The frontends that changed since the last commit.
-    pub changed: BTreeSet<SocketAddr>,
+    /// The frontends that changed since the last commit, and whether each existed then.
+    pub changed: BTreeMap<SocketAddr, bool>,
     pub oversized: BTreeSet<Key>,
 }
 
@@ -134,9 +134,9 @@ impl Services {
     }
 
     fn withdraw(&mut self, address: SocketAddr) {
-        self.frontends.remove(&address);
+        let existed = self.frontends.remove(&address).is_some();
         self.node_dependent.remove(&address);
-        self.changed.insert(address);
+        self.changed.entry(address).or_insert(existed);
     }
 }
 

@@ -1,6 +1,7 @@
 //! What each connected router has been told, and what a commit must tell it next.
 //!
-//! A router follows the policies that select its pods, and the groups that those policies name.
+//! A router follows the policies that select its pods, the groups that those policies name, and the Services that
+//! its pods use.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::mem::take;
@@ -8,15 +9,19 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use hostlane_model::policy::GroupId;
+use hostlane_model::service::ServicePort;
 use hostlane_model::view::{Change, LocalPod, PolicyName};
 
 use super::Cluster;
+use super::input::Node;
 
 /// Something that several routers may follow.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Topic {
-    /// The nodes, and the Services that look the same from every node.
+    /// The nodes, and the addresses at which there are Services.
     Cluster,
+    /// It holds nothing while its backends differ from node to node.
+    Service(SocketAddr),
     Policy(PolicyName),
     Group(GroupId),
 }
@@ -60,6 +65,8 @@ pub(super) struct Subscriptions {
     routers: HashMap<Arc<str>, Subscription>,
     followers: HashMap<Topic, HashSet<Arc<str>>>,
     pending: HashMap<Arc<str>, Pending>,
+    /// By node, whether or not its router follows this replica.
+    used_services: HashMap<String, BTreeSet<SocketAddr>>,
     republished: HashSet<Topic>,
     abandoned: Vec<Topic>,
     pub changed_nodes: HashSet<String>,
@@ -81,6 +88,13 @@ impl Subscriptions {
         if let Some(pending) = self.pending(node) {
             pending.moved = true;
         }
+    }
+
+    pub fn set_used_services(&mut self, node: &str, used: BTreeSet<SocketAddr>) {
+        if self.used_services.remove(node).unwrap_or_default() != used {
+            self.pending(node);
+        }
+        self.used_services.extend((!used.is_empty()).then(|| (node.into(), used)));
     }
 
     pub fn republish(&mut self, topic: Topic) {
@@ -119,10 +133,12 @@ impl Cluster {
     pub fn contents(&self, topic: &Topic) -> Vec<Change> {
         match topic {
             Topic::Cluster => {
-                let services = self.services.frontends.keys().filter_map(|at| self.uniform_service(*at));
+                let services = self.services.frontends.keys().copied().map(Change::Frontend);
                 let nodes = self.nodes.keys().map(|name| self.node_change(name));
                 nodes.chain(services).chain(self.addon_contents()).collect()
             }
+            Topic::Service(at) if self.services.node_dependent.contains(at) => Vec::new(),
+            Topic::Service(at) => vec![self.service_at(*at, "")],
             Topic::Policy(name) => {
                 vec![Change::Policy(name.clone(), self.policies.get(name).map(|known| known.policy.clone()))]
             }
@@ -149,9 +165,9 @@ impl Cluster {
                 }
             }
         }
-        for &address in changed_services.intersection(&self.services.node_dependent) {
-            for node in self.subscriptions.routers.keys() {
-                commit.deliveries.entry(node.clone()).or_default().own.push(self.service_at(address, node));
+        for &at in changed_services.keys().filter(|at| self.services.node_dependent.contains(at)) {
+            for node in self.subscriptions.followers.get(&Topic::Service(at)).into_iter().flatten() {
+                commit.deliveries.entry(node.clone()).or_default().own.push(self.service_at(at, node));
             }
         }
         commit.deliveries.retain(|_, to| to.whole.len() + to.news.len() + to.own.len() > 0);
@@ -159,21 +175,25 @@ impl Cluster {
         commit
     }
 
-    fn take_news(&mut self, services: &BTreeSet<SocketAddr>) -> Vec<(Topic, Vec<Change>)> {
+    fn take_news(&mut self, services: &BTreeMap<SocketAddr, bool>) -> Vec<(Topic, Vec<Change>)> {
         let groups = self.groups.take_changes().into_iter();
         let mut news: Vec<_> = groups.map(|(id, change)| (Topic::Group(id), vec![change])).collect();
-        for topic in take(&mut self.subscriptions.republished) {
+        let followed = services.keys().map(|at| Topic::Service(*at));
+        let followed =
+            Vec::from_iter(followed.filter(|topic| self.subscriptions.followers.contains_key(topic)));
+        for topic in take(&mut self.subscriptions.republished).into_iter().chain(followed) {
             news.push((topic.clone(), self.contents(&topic)));
         }
-        let (nodes, addon) = (take(&mut self.subscriptions.changed_nodes), self.take_addon_news());
-        // A Service that now differs by node leaves this topic, which changes it with nothing to tell.
-        if !nodes.is_empty() || !services.is_empty() || !addon.is_empty() {
-            let services = services.iter().filter_map(|at| self.uniform_service(*at));
-            news.push((
-                Topic::Cluster,
-                nodes.iter().map(|name| self.node_change(name)).chain(services).chain(addon).collect(),
-            ));
-        }
+        let (nodes, mut changes) = (take(&mut self.subscriptions.changed_nodes), self.take_addon_news());
+        changes.extend(nodes.iter().map(|name| self.node_change(name)));
+        changes.extend(services.iter().filter_map(|(&at, existed)| {
+            match (existed, self.services.frontends.contains_key(&at)) {
+                (false, true) => Some(Change::Frontend(at)),
+                (true, false) => Some(Change::Service(at, None)),
+                _ => None,
+            }
+        }));
+        news.extend((!changes.is_empty()).then_some((Topic::Cluster, changes)));
         news
     }
 
@@ -187,10 +207,14 @@ impl Cluster {
                 delivery.own.push(Change::Pod(uid, pod));
             }
         }
-        if pending.moved {
-            delivery.own.extend(self.services.node_dependent.iter().map(|at| self.service_at(*at, node)));
-        }
         let mut needed = HashSet::from([Topic::Cluster]);
+        for &at in self.subscriptions.used_services.get(&**node).into_iter().flatten() {
+            needed.insert(Topic::Service(at));
+            let is_due = pending.moved || !subscription.topics.contains(&Topic::Service(at));
+            if is_due && self.services.node_dependent.contains(&at) {
+                delivery.own.push(self.service_at(at, node));
+            }
+        }
         for name in subscription.pods.values().flat_map(|pod| &pod.policies) {
             if needed.insert(Topic::Policy(name.clone())) {
                 needed
@@ -202,6 +226,10 @@ impl Cluster {
             match topic {
                 Topic::Policy(name) => delivery.own.push(Change::Policy(name.clone(), None)),
                 Topic::Group(group) => delivery.own.push(Change::GroupRemoved(*group)),
+                Topic::Service(at) => {
+                    let rest = self.services.frontends.get(at).map(|_| ServicePort::UNFETCHED);
+                    delivery.own.push(Change::Service(*at, rest));
+                }
                 Topic::Cluster => {}
             }
         }
@@ -217,12 +245,8 @@ impl Cluster {
         Change::Node(name.into(), self.nodes.get(name).map(|node| node.network.clone()))
     }
 
-    fn uniform_service(&self, address: SocketAddr) -> Option<Change> {
-        (!self.services.node_dependent.contains(&address)).then(|| self.service_at(address, ""))
-    }
-
     fn service_at(&self, address: SocketAddr, node: &str) -> Change {
-        let zone = self.nodes.get(node).and_then(|node| node.zone.as_deref());
+        let zone = self.nodes.get(node).and_then(Node::zone);
         Change::Service(address, self.services.frontends.get(&address).map(|it| it.seen_from(node, zone)))
     }
 }

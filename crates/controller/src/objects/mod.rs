@@ -3,6 +3,7 @@
 //! Only the fields that matter are decoded, so that nothing in the others can make an object unreadable.
 
 mod addresses;
+mod cluster_policy;
 mod node;
 mod pod;
 mod policy;
@@ -12,6 +13,7 @@ use std::collections::BTreeMap;
 
 use anyhow::ensure;
 use clap::Args;
+pub use cluster_policy::ClusterNetworkPolicy;
 use hostlane_model::policy::Protocol;
 pub use node::Node;
 pub use pod::Pod;
@@ -58,6 +60,7 @@ pub struct Identity {
     name: String,
     uid: String,
     creation_timestamp: Option<Created>,
+    generation: Option<i64>,
     pub resource_version: String,
 }
 
@@ -84,9 +87,16 @@ pub trait Object: DeserializeOwned + 'static {
     const STORE: fn(&mut Cluster, Key, Option<Self::Input>);
     /// What becomes of one that is refused, for its Event.
     const IF_REFUSED: &str;
+    /// Whether it needs a CRD, which a cluster may lack.
+    const IS_CUSTOM: bool = false;
 
     /// `None` if the object is of no concern. An error refuses it.
     fn reduce(self, identity: &Identity, allowances: &Allowances) -> anyhow::Result<Option<Self::Input>>;
+
+    /// What of an object that was taken is not in force as it is written.
+    fn shortfall(_input: &Self::Input) -> Option<String> {
+        None
+    }
 
     /// What stands for an object that is refused, where leaving it out would not fail closed.
     fn stand_in(_json: &str, _identity: &Identity) -> Option<Self::Input> {
@@ -108,7 +118,10 @@ impl<K: Object> Reading<K> {
         let decoded = serde_json::from_str::<K>(json);
         let decoded = decoded.map_err(|error| anyhow::anyhow!("hostlane cannot read it: {error}"));
         let (input, refusal) = match decoded.and_then(|object| object.reduce(&identity, allowances)) {
-            Ok(input) => (input, None),
+            Ok(input) => {
+                let shortfall = input.as_ref().and_then(K::shortfall);
+                (input, shortfall)
+            }
             Err(cause) => {
                 let cause: String = cause.to_string().chars().take(200).collect();
                 (K::stand_in(json, &identity), Some(format!("{cause}. {}.", K::IF_REFUSED)))

@@ -12,8 +12,6 @@ use crate::availability;
 use crate::cluster::input::{self, Key};
 use crate::cluster::{Cluster, Kind};
 
-const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
-
 #[derive(Deserialize)]
 pub struct Node {
     metadata: Tags,
@@ -64,7 +62,7 @@ impl Object for Node {
         }
         let cidrs = self.spec.and_then(|spec| spec.pod_cidrs).unwrap_or_default();
         network.pod_cidrs = cidrs.iter().filter_map(|cidr| prefix(cidr)).collect();
-        let mut labels = self.metadata.labels.unwrap_or_default();
+        let labels = self.metadata.labels.unwrap_or_default();
         let has = |label: &String| {
             label.split_once('=').is_some_and(|(key, it)| labels.get(key).is_some_and(|own| own == it))
         };
@@ -73,7 +71,7 @@ impl Object for Node {
         let is_excluded = !allowances.lane_node_labels.iter().all(has);
         Ok(Some(input::Node {
             network,
-            zone: labels.remove(ZONE_LABEL),
+            labels: labels.into(),
             ineligible: is_excluded.then_some(Reason::NodeExcluded).or(is_drained.then_some(Reason::Drained)),
             is_unavailable: conditions
                 .iter()

@@ -97,13 +97,13 @@ impl Reader<'_> {
         let (peers, ports, mut rule) =
             (peers.unwrap_or_default(), ports.unwrap_or_default(), Rule::default());
         self.size.rules += 1;
-        rule.peers.extend(peers.is_empty().then_some(Peer::Any));
-        rule.ports.extend(ports.is_empty().then_some(Port::Any));
+        rule.base.peers.extend(peers.is_empty().then_some(Peer::Any));
+        rule.base.ports.extend(ports.is_empty().then_some(Port::Any));
 
         let mut selectors = BTreeSet::new();
         for mut peer in peers {
             match peer.ip_block.take() {
-                Some(block) => rule.peers.extend(self.block(block)),
+                Some(block) => rule.base.peers.extend(self.block(block)),
                 None => selectors.extend(self.pods(peer)),
             }
         }
@@ -113,15 +113,17 @@ impl Reader<'_> {
                 (Port::Named(protocol, name), Direction::Egress) => {
                     _ = resolved.entry(protocol).or_default().insert(name)
                 }
-                (port, _) => rule.ports.push(port),
+                (port, _) => rule.base.ports.push(port),
             }
         }
         for named_ports in resolved {
             // A block, or no peer at all, may turn out to be any pod.
-            let every_pod =
-                PodSelector { scope: Scope::Matching(Selector::default()), pods: Selector::default() };
-            let any_of = if rule.peers.is_empty() { selectors.clone() } else { [every_pod].into() };
-            rule.groups.push(Selection { any_of, named_ports: Some(named_ports) });
+            let any_of = if rule.base.peers.is_empty() {
+                selectors.clone()
+            } else {
+                [PodSelector::every_pod()].into()
+            };
+            rule.groups.push(Selection { named_ports: Some(named_ports), ..Selection::of(any_of) });
         }
         rule.groups.extend((!selectors.is_empty()).then(|| Selection::of(selectors)));
         rule
@@ -171,7 +173,7 @@ impl Reader<'_> {
     }
 }
 
-fn selector(selector: LabelSelector) -> Selector {
+pub(super) fn selector(selector: LabelSelector) -> Selector {
     let labels = selector.match_labels.into_iter().flatten();
     let labels = labels.map(|(key, value)| (key, Requirement::In([value].into())));
     let expressions = selector.match_expressions.into_iter().flatten().map(|expression| {

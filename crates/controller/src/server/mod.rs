@@ -10,7 +10,8 @@ use futures::{StreamExt, TryStreamExt};
 use hostlane_api::address;
 use hostlane_api::controller::controller_server::{Controller, ControllerServer};
 use hostlane_api::controller::{
-    Address, Certificate, Chunk, Done, EnrolRequest, Event, Name, Sandboxes, Subscription,
+    Address, Certificate, Chunk, Done, EnrolRequest, Event, MAX_USED_SERVICES, Name, Sandboxes, Subscription,
+    endpoint,
 };
 use hostlane_api::listener::Listener;
 use hostlane_api::tls::caller_node;
@@ -24,8 +25,8 @@ use crate::cluster::Report;
 use crate::events::Recorder;
 use crate::hub::{SharedHub, StreamId};
 
-/// Room for the report of a node with 4,000 dual-stack pods.
-const MAX_MESSAGE_BYTES: usize = 512 << 10;
+/// Room for the report of a node with 4,000 dual-stack pods, which use as many Services as it may.
+const MAX_MESSAGE_BYTES: usize = 768 << 10;
 const MAX_TOKEN_BYTES: usize = 16 << 10;
 const MAX_STREAMS_PER_CONNECTION: u32 = 64;
 const KEEPALIVE: Duration = Duration::from_secs(10);
@@ -178,5 +179,10 @@ fn decode_report(report: Sandboxes) -> Result<Report, Status> {
         let addresses = sandbox.addresses.iter().take(MAX_ADDRESSES).map(|own| address::decode(own));
         Ok((sandbox.pod_uid, addresses.collect::<Result<_, _>>()?))
     });
-    sandboxes.collect()
+    let used_services = report.used_services.into_iter().take(MAX_USED_SERVICES).map(endpoint);
+    Ok(Report {
+        sandboxes: sandboxes.collect::<Result<_, Status>>()?,
+        used_services: used_services.collect::<Result<_, _>>()?,
+        enforces_tiers: report.enforces_tiers,
+    })
 }

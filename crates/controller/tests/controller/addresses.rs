@@ -1,5 +1,6 @@
 //! Whose address is whose: by the node's report first, and by pod status otherwise.
 
+use hostlane_controller::cluster::Report;
 use hostlane_controller::hub::StreamId;
 use hostlane_model::address::NodeIp;
 use serde_json::{Value, json};
@@ -22,8 +23,8 @@ fn starting(name: &str) -> Value {
 
 fn report(world: &mut World, node: &str, sandboxes: &[(&str, &str)]) -> StreamId {
     let stream = world.hub.open_reports(node);
-    let report = sandboxes.iter().map(|(uid, address)| (uid.to_string(), vec![ip(address)])).collect();
-    assert!(world.hub.report(node, stream, Some(report)));
+    let sandboxes = sandboxes.iter().map(|(uid, address)| (uid.to_string(), vec![ip(address)])).collect();
+    assert!(world.hub.report(node, stream, Some(Report { sandboxes, ..Report::default() })));
     world.settle();
     stream
 }

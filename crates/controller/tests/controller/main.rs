@@ -10,6 +10,7 @@ mod server;
 mod services;
 mod settings;
 mod streams;
+mod tiers;
 mod world;
 
 use proptest::test_runner::{Config, RngSeed};

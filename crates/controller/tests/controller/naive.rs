@@ -1,4 +1,5 @@
-//! NetworkPolicy as its documentation words it, read straight off the JSON. It shares no code with the product.
+//! NetworkPolicy and ClusterNetworkPolicy as their documentation words them, read straight off the JSON.
+//! It shares no code with the product.
 
 use std::net::IpAddr;
 
@@ -52,7 +53,57 @@ impl Naive<'_> {
             .filter(|pod| self.namespace_of(pod).is_some() && pod["status"]["phase"] != "Succeeded")
     }
 
-    pub fn allows(&self, pod: &Value, attempt: Attempt) -> bool {
+    pub fn pod_at(&self, address: IpAddr) -> Option<&Value> {
+        self.pods().find(|pod| addresses(pod).any(|own| own == address))
+    }
+
+    /// Whether it is in a podCIDR, and neither a pod's nor a node's.
+    pub fn is_vacant(&self, address: IpAddr) -> bool {
+        self.all("Node").flat_map(|node| items(&node["spec"]["podCIDRs"])).any(|cidr| in_block(cidr, address))
+            && self.pod_at(address).is_none()
+            && !self.all("Node").any(|node| answers_at(node, address))
+    }
+
+    /// `other` is the pod at the peer's address.
+    pub fn allows(&self, pod: &Value, other: Option<&Value>, attempt: Attempt) -> bool {
+        self.by_tier("Admin", pod, other, attempt)
+            .or_else(|| self.by_network_policy(pod, other, attempt))
+            .or_else(|| self.by_tier("Baseline", pod, other, attempt))
+            .unwrap_or(true)
+    }
+
+    fn by_tier(&self, tier: &str, pod: &Value, other: Option<&Value>, attempt: Attempt) -> Option<bool> {
+        let (rules, peers, server) = match attempt.direction {
+            Direction::Ingress => ("ingress", "from", Some(pod)),
+            Direction::Egress => ("egress", "to", other),
+        };
+        let mut policies = Vec::from_iter(self.all("ClusterNetworkPolicy"));
+        policies.retain(|it| it["spec"]["tier"] == tier && self.names_pod(&it["spec"]["subject"], pod));
+        policies.sort_by_key(|it| (it["spec"]["priority"].as_u64(), it["metadata"]["name"].as_str()));
+        let peer_matches = |peer: &Value| {
+            let has_node =
+                |nodes| self.all("Node").any(|it| selects(nodes, it) && answers_at(it, attempt.peer));
+            other.is_some_and(|other| self.names_pod(peer, other))
+                || peer.get("nodes").is_some_and(has_node)
+                || items(&peer["networks"]).iter().any(|cidr| in_block(cidr, attempt.peer))
+        };
+        let rule = policies.iter().flat_map(|policy| items(&policy["spec"][rules])).find(|rule| {
+            let protocols = items(&rule["protocols"]);
+            items(&rule[peers]).iter().any(peer_matches)
+                && (protocols.is_empty() || protocols.iter().any(|it| protocol_matches(it, server, attempt)))
+        })?;
+        (rule["action"] != "Pass").then(|| rule["action"] == "Accept")
+    }
+
+    fn names_pod(&self, peer: &Value, pod: &Value) -> bool {
+        let namespace = self.namespace_of(pod).unwrap();
+        peer.get("namespaces").is_some_and(|it| selects(it, namespace))
+            || peer.get("pods").is_some_and(|it| {
+                selects(&it["namespaceSelector"], namespace) && selects(&it["podSelector"], pod)
+            })
+    }
+
+    fn by_network_policy(&self, pod: &Value, other: Option<&Value>, attempt: Attempt) -> Option<bool> {
         let (kind, rules, peers) = match attempt.direction {
             Direction::Ingress => ("Ingress", "ingress", "from"),
             Direction::Egress => ("Egress", "egress", "to"),
@@ -67,14 +118,13 @@ impl Naive<'_> {
             .filter(|spec| selects(&spec["podSelector"], pod))
             .filter(isolates)
             .collect();
-        let other = self.pods().find(|other| addresses(other).any(|own| own == attempt.peer));
         let server = if attempt.direction == Direction::Ingress { Some(pod) } else { other };
         let allows = |rule: &Value| {
             let (peers, ports) = (items(&rule[peers]), items(&rule["ports"]));
             (peers.is_empty() || peers.iter().any(|peer| self.peer_matches(peer, pod, other, attempt.peer)))
                 && (ports.is_empty() || ports.iter().any(|port| port_matches(port, server, attempt)))
         };
-        specs.is_empty() || specs.iter().flat_map(|spec| items(&spec[rules])).any(allows)
+        (!specs.is_empty()).then(|| specs.iter().flat_map(|spec| items(&spec[rules])).any(allows))
     }
 
     fn peer_matches(&self, peer: &Value, pod: &Value, other: Option<&Value>, address: IpAddr) -> bool {
@@ -89,6 +139,26 @@ impl Naive<'_> {
                 selector => selects(selector, self.namespace_of(other).unwrap()),
             }
     }
+}
+
+/// Its addresses, and the first of each podCIDR that a host can have.
+fn answers_at(node: &Value, address: IpAddr) -> bool {
+    let first = |cidr: &Value| {
+        cidr.as_str().unwrap().replace("::/64", "::1").replace("/24", "").parse() == Ok(address)
+    };
+    items(&node["status"]["addresses"]).iter().any(|it| it["address"] == address.to_string())
+        || items(&node["spec"]["podCIDRs"]).iter().any(first)
+}
+
+fn protocol_matches(protocol: &Value, server: Option<&Value>, attempt: Attempt) -> bool {
+    let Some(spoken) = attempt.protocol else { return false };
+    if let Some(name) = protocol.get("destinationNamedPort") {
+        return port_matches(&serde_json::json!({"protocol": spoken, "port": name}), server, attempt);
+    }
+    let port = &protocol[spoken.label()]["destinationPort"];
+    let range = port["range"]["start"].as_u64().zip(port["range"]["end"].as_u64());
+    port["number"] == attempt.port
+        || range.is_some_and(|(start, end)| (start..=end).contains(&attempt.port.into()))
 }
 
 fn port_matches(port: &Value, server: Option<&Value>, attempt: Attempt) -> bool {

@@ -202,9 +202,9 @@ fn deleting_a_pods_last_policy_opens_it_in_one_step() {
     let updates = std::iter::from_fn(|| feed.try_recv().ok()).count();
     assert_eq!(updates, 2, "a snapshot, and one change");
     world.connect("n0");
-    let (view, pod) = world.find("x/a").unwrap();
+    let (view, _) = world.find("x/a").unwrap();
     let attempt = Attempt { direction: Ingress, peer: ip(XB), protocol: Some(Tcp), port: 80 };
-    assert_eq!(judge(view, pod, attempt), Verdict::Open);
+    assert_eq!(judge(view, "x/a", attempt), Verdict::Open);
 }
 
 #[test]

@@ -198,6 +198,7 @@ fn a_service_that_is_too_large_or_partly_unreadable_is_left_to_kube_proxy() {
         (backends("x/web-2", 1).with("endpoints", json!("odd")), "x/web-2", "cannot read it", ineligible),
     ] {
         let mut world = populated();
+        world.uses("n0", &["10.96.0.1:80"]);
         world.apply([service(1), backends("x/web-1", 100), object]);
         let frontend = world.routers["n0"].view.services.get(&"10.96.0.1:80".parse().unwrap());
         assert_eq!(frontend.map(|port| port.backends.clone()), expected, "{words}");

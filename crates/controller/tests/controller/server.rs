@@ -99,8 +99,10 @@ async fn a_router_gets_its_own_view_and_then_what_another_node_reports() {
     view.apply(next().await);
     assert_eq!(view.pods.keys().collect::<Vec<_>>(), ["x/a"]);
 
-    let report =
-        Sandboxes { sandboxes: vec![Sandbox { pod_uid: "y/b".into(), addresses: vec![vec![10, 0, 1, 7]] }] };
+    let report = Sandboxes {
+        sandboxes: vec![Sandbox { pod_uid: "y/b".into(), addresses: vec![vec![10, 0, 1, 7]] }],
+        ..Sandboxes::default()
+    };
     let mut other = running.router("n1").await;
     tokio::spawn(async move {
         other.report(futures::stream::iter([report]).chain(futures::stream::pending())).await

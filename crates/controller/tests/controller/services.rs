@@ -29,8 +29,14 @@ fn draining(node: usize) -> Value {
     on(node).with("conditions", json!({"ready": false, "serving": true, "terminating": true}))
 }
 
-fn serving(service: Value, endpoints: Vec<Value>) -> World {
+fn using(frontends: &[&str]) -> World {
     let mut world = World::new();
+    NODES.into_iter().for_each(|node| drop(world.uses(node, frontends)));
+    world
+}
+
+fn serving(service: Value, endpoints: Vec<Value>) -> World {
+    let mut world = using(&[FRONTEND]);
     world.apply([service, slice("x/web-1", "web", 8080, endpoints)]);
     world
 }
@@ -58,7 +64,7 @@ fn a_named_target_port_can_differ_per_backend() {
 #[test]
 fn ports_are_matched_by_name_and_family_and_only_for_tcp() {
     let ports = |offset: u16| json!([{"name": "a", "port": 80 + offset}, {"name": "b", "port": 81 + offset}, {"name": "c", "port": 82, "protocol": "UDP"}]);
-    let mut world = World::new();
+    let mut world = using(&["10.96.0.1:81", "10.96.0.1:82", "[fd96::1]:80"]);
     world.apply([
         service("x/web").with("spec", json!({"clusterIPs": ["10.96.0.1", "fd96::1"], "ports": ports(0)})),
         slice("x/v4", "web", 1, vec![on(0)]).with("ports", ports(8000)),
@@ -154,4 +160,21 @@ fn a_reused_cluster_ip_survives_the_deletion_of_its_earlier_service() {
     assert_eq!(choices(&world), ["0"; 3]);
     world.delete(service("x/web"));
     assert_eq!(backends(&world, "n0", FRONTEND), None);
+}
+
+#[test]
+fn only_a_node_that_uses_a_service_hears_of_its_backends() {
+    for policy in ["Cluster", "Local"] {
+        let mut world = World::new();
+        let backends =
+            |nodes: &[usize]| slice("x/web-1", "web", 8080, nodes.iter().copied().map(on).collect());
+        world.apply([service("x/web").with("spec.internalTrafficPolicy", json!(policy)), backends(&[1])]);
+        assert_eq!(choices(&world), ["unfetched"; 3]);
+        world.uses("n1", &[FRONTEND]);
+        assert_eq!(choices(&world), ["unfetched", "1", "unfetched"]);
+        assert_eq!(Vec::from_iter(world.apply([backends(&[])]).into_keys()), ["n1"]);
+        assert_eq!(choices(&world)[1], "no-endpoints");
+        world.uses("n1", &[]);
+        assert_eq!(choices(&world), ["unfetched"; 3]);
+    }
 }

@@ -141,3 +141,36 @@ fn a_sysctl_that_a_host_socket_would_not_follow_holds_a_pod_back() {
         [None; 3]
     );
 }
+
+#[test]
+fn a_ceiling_holds_whatever_the_pod_asks_for_and_leaves_it_free_below() {
+    let [ceiling, limit] = ["hostlane.io/max-egress-bandwidth", "kubernetes.io/egress-bandwidth"];
+    for (own, expected) in [
+        (json!({}), 10),
+        (
+            json!({limit: "1P", ceiling: "1P", "hostlane.io/mode": "lane", "hostlane.io/allow-lane": "true"}),
+            10,
+        ),
+        (json!({limit: "bad", ceiling: "bad", "hostlane.io/allow-lane": "bad"}), 10),
+        (json!({limit: "3M"}), 3),
+        (json!({limit: "30M", ceiling: "2M"}), 2),
+    ] {
+        let mut world = World::new();
+        let ceilings = json!({ceiling: "10M", "hostlane.io/max-ingress-bandwidth": "5M", "hostlane.io/allow-lane": " False"});
+        world.apply([
+            namespace("x").with("metadata.annotations", ceilings),
+            subject().with("metadata.annotations", own),
+        ]);
+        let pod = world.pod("x/a");
+        assert_eq!(
+            (pod.limits.egress_bandwidth, pod.limits.ingress_bandwidth, pod.ineligible),
+            (Some(expected * 1_000_000), Some(5_000_000), Some(Reason::Forbidden))
+        );
+    }
+    let mut world = World::new();
+    world.apply([
+        annotated(namespace("x"), "hostlane.io/allow-lane", Some("no")),
+        annotated(subject(), "hostlane.io/mode", Some("lane")),
+    ]);
+    assert_eq!(world.pod("x/a").ineligible, Some(Reason::InvalidAnnotation));
+}

@@ -7,10 +7,11 @@ use std::time::Instant;
 use hostlane_api::controller::Assembler;
 use hostlane_controller::annotations::Mode;
 use hostlane_controller::cluster::input::Key;
-use hostlane_controller::cluster::{Cluster, Kind};
+use hostlane_controller::cluster::{Cluster, Kind, Report};
 use hostlane_controller::hub::{Feed, Hub};
 use hostlane_controller::objects::{
-    Allowances, EndpointSlice, Namespace, NetworkPolicy, Node, Object, Pod, Reading, Service,
+    Allowances, ClusterNetworkPolicy, EndpointSlice, Namespace, NetworkPolicy, Node, Object, Pod, Reading,
+    Service,
 };
 use hostlane_model::policy::{Attempt, Direction, Protocol, judge};
 use hostlane_model::view::{Change, LocalPod, NodeView};
@@ -87,6 +88,17 @@ impl World {
         self.settle()
     }
 
+    /// A report that has come and gone, so that pods keep the addresses in their status.
+    pub fn uses(&mut self, node: &str, frontends: &[&str]) -> Told {
+        let used_services = frontends.iter().map(|it| it.parse().unwrap()).collect();
+        self.hub.change(|cluster| {
+            cluster
+                .set_report(node, Some(Report { used_services, enforces_tiers: true, ..Report::default() }));
+            cluster.set_report(node, None);
+        });
+        self.settle()
+    }
+
     pub fn settle(&mut self) -> Told {
         let told = self.routers.iter_mut().map(|(node, router)| (*node, router.catch_up()));
         told.filter(|(_, changes)| !changes.is_empty()).collect()
@@ -108,8 +120,8 @@ impl World {
     }
 
     pub fn allows(&self, uid: &str, direction: Direction, peer: &str, protocol: Protocol, port: u16) -> bool {
-        let (view, pod) = self.find(uid).unwrap();
-        judge(view, pod, Attempt { direction, peer: ip(peer), protocol: Some(protocol), port }).allows()
+        let (view, _) = self.find(uid).unwrap();
+        judge(view, uid, Attempt { direction, peer: ip(peer), protocol: Some(protocol), port }).allows()
     }
 
     pub fn admits(&self, uid: &str, client: &str) -> bool {
@@ -136,6 +148,7 @@ pub fn store(cluster: &mut Cluster, object: Value, exists: bool) {
         "Namespace" => typed::<Namespace>,
         "Pod" => typed::<Pod>,
         "NetworkPolicy" => typed::<NetworkPolicy>,
+        "ClusterNetworkPolicy" => typed::<ClusterNetworkPolicy>,
         "Service" => typed::<Service>,
         "EndpointSlice" => typed::<EndpointSlice>,
         other => panic!("{other} is not watched"),
@@ -189,6 +202,10 @@ pub fn pod(name: &str, address: &str) -> Value {
 
 pub fn policy(name: &str, spec: Value) -> Value {
     object("NetworkPolicy", name).with("spec", spec)
+}
+
+pub fn cluster_policy(name: &str, spec: Value) -> Value {
+    object("ClusterNetworkPolicy", name).with("spec", spec)
 }
 
 pub fn matching(key: &str, value: &str) -> Value {

@@ -4,6 +4,7 @@ mod enrolment;
 mod events;
 mod names;
 mod reports;
+mod services;
 mod updates;
 
 use std::collections::BTreeMap;
@@ -18,7 +19,8 @@ use hostlane_api::controller::controller_client::ControllerClient;
 use hostlane_api::controller::{Sandbox, Sandboxes};
 use hostlane_api::tls::Credentials;
 use hostlane_model::paths::Paths;
-use hostlane_model::sandbox::PodRef;
+use hostlane_model::sandbox::{PodRef, SandboxId};
+use hostlane_model::service::ServicePort;
 use hostlane_model::view::Update;
 use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
@@ -26,7 +28,7 @@ use tokio::sync::{mpsc, watch};
 use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 
 use crate::config::Config;
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Snapshot, Snapshots};
 use crate::tasks::Tasks;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -50,6 +52,7 @@ struct Shared {
     client: watch::Sender<Option<Client>>,
     /// `None` until the router knows its sandboxes: an empty report would disown them all.
     sandboxes: watch::Sender<Option<Sandboxes>>,
+    used: Mutex<services::Used>,
     /// How old the view was when the controller last said so, and when that was.
     age: Mutex<Option<(Duration, Instant)>>,
     attempts: AtomicUsize,
@@ -69,6 +72,7 @@ impl Controller {
             credentials: watch::Sender::default(),
             client: watch::Sender::default(),
             sandboxes: watch::Sender::default(),
+            used: Mutex::default(),
             age: Mutex::default(),
             attempts: AtomicUsize::new(0),
             events,
@@ -96,7 +100,39 @@ impl Controller {
             pod_uid,
             addresses: addresses.iter().map(|own| hostlane_api::address::encode(own.0)).collect(),
         });
-        replace_if_changed(&self.0.sandboxes, Some(Sandboxes { sandboxes: sandboxes.collect() }));
+        let mut used = self.0.used.lock();
+        used.forget_what_has_gone(snapshot);
+        let report =
+            Sandboxes { sandboxes: sandboxes.collect(), used_services: used.list(), enforces_tiers: true };
+        replace_if_changed(&self.0.sandboxes, Some(report));
+    }
+
+    /// Has the controller send these Services for as long as their pods run, and waits for those that are missing.
+    /// An address that is no Service's is ignored.
+    pub async fn fetch_services(
+        &self,
+        mut snapshots: Snapshots,
+        wanted: impl IntoIterator<Item = (SandboxId, SocketAddr)>,
+        patience: Duration,
+    ) {
+        let is_missing =
+            |it: &Snapshot, at: &SocketAddr| it.view.services.get(at) == Some(&ServicePort::UNFETCHED);
+        let mut missing = Vec::new();
+        {
+            let snapshot = snapshots.borrow().clone();
+            let mut used = self.0.used.lock();
+            for (pod, at) in wanted.into_iter().filter(|(_, at)| snapshot.view.services.contains_key(at)) {
+                missing.extend((used.add(pod, at) && is_missing(&snapshot, &at)).then_some(at));
+            }
+            if missing.is_empty() {
+                return;
+            }
+            self.0
+                .sandboxes
+                .send_modify(|report| report.iter_mut().for_each(|it| it.used_services = used.list()));
+        }
+        let arrived = snapshots.wait_for(|snapshot| !missing.iter().any(|at| is_missing(snapshot, at)));
+        let _ = tokio::time::timeout(patience, arrived).await;
     }
 
     /// Raises a Kubernetes Event on a pod, unless there have been too many. `reason` is in UpperCamelCase.

@@ -121,9 +121,9 @@ fn forbidden<'a>(
     let sandboxes: HashMap<_, _> = addressed.collect();
     let (mut forbidden, mut datagrams) = (HashMap::new(), Vec::new());
     for flow @ &Flow { protocol, client, server, .. } in flows {
-        // A pod's own node and the pod itself always reach it.
+        // A pod's own node always reaches it.
         let from = client.local.ip();
-        if from.is_loopback() || node.contains(&from) || from == server.local.ip() {
+        if from.is_loopback() || node.contains(&from) {
             continue;
         }
         for (direction, own, other) in
@@ -136,13 +136,13 @@ fn forbidden<'a>(
                 protocol: Some(protocol),
                 port: server.local.port(),
             };
-            match (snapshot.judge(sandbox, attempt).allows(), protocol) {
-                (true, _) => {}
-                (false, Protocol::Tcp) => {
+            match (snapshot.forbids(sandbox, attempt), protocol) {
+                (false, _) => {}
+                (true, Protocol::Tcp) => {
                     let none = || Forbidden { sandbox: sandbox.clone(), sockets: Vec::new() };
                     forbidden.entry(sandbox.id()).or_insert_with(none).sockets.push((own, attempt));
                 }
-                (false, _) => {
+                (true, _) => {
                     let is_pod = snapshot.locate(from).is_some();
                     datagrams.extend((is_pod && client.local.port() < FIRST_EPHEMERAL_PORT).then_some(flow));
                 }

@@ -56,7 +56,7 @@ async fn listen(snapshots: &Snapshots, flows: &Flows) -> io::Result<()> {
 fn denial(message: NetfilterMessage) -> Option<(SandboxId, Attempt)> {
     let NetfilterMessageInner::ULog(ULogMessage::Packet(attributes)) = message.inner else { return None };
     let (label, id) = find!(attributes, PacketNla::Prefix)?.to_str().ok()?.split_once(' ')?;
-    let direction = [Direction::Ingress, Direction::Egress].into_iter().find(|side| side.label() == label)?;
+    let direction = Direction::BOTH.into_iter().find(|side| side.label() == label)?;
     let attempt = attempt(direction, find!(attributes, PacketNla::Payload)?)?;
     Some((SandboxId(u64::from_str_radix(id, 16).ok()?), attempt))
 }

@@ -15,7 +15,7 @@ use hostlane_ebpf::guard::{self, LaneSocket};
 use hostlane_kernel::diag::SocketDiag;
 use hostlane_kernel::host;
 use hostlane_model::address::NodeIp;
-use hostlane_model::policy::{self, Attempt, Direction};
+use hostlane_model::policy::{Attempt, Direction};
 use hostlane_model::report::Path;
 use hostlane_model::sandbox::{Sandbox, SandboxId};
 
@@ -63,8 +63,10 @@ impl Sockets for LaneSockets {
     fn sweep(&self, snapshots: &Snapshots, causes: &[Cause]) -> io::Result<()> {
         let snapshot = snapshots.borrow().clone();
         // Listing the node's sockets takes milliseconds, which a node without policies is spared.
-        let is_restricted =
-            |it: &Sandbox| is_isolated(&snapshot, it) || self.escapes_its_limit(&snapshot, it);
+        let is_restricted = |it: &Sandbox| {
+            snapshot.pod_of(it).is_none_or(|pod| !pod.policies.is_empty())
+                || self.escapes_its_limit(&snapshot, it)
+        };
         if causes.iter().all(|it| *it == Cause::Change)
             && !snapshot.sandboxes.values().any(|it| is_restricted(it))
         {
@@ -120,13 +122,6 @@ impl LaneSockets {
         self.shaping.borrow().as_ref().is_some_and(|fault| !fault.on_overlay)
             && snapshot.pod_of(sandbox).is_some_and(|pod| pod.limits.has_total_bandwidth())
     }
-}
-
-fn is_isolated(snapshot: &Snapshot, sandbox: &Sandbox) -> bool {
-    let isolates = |pod, direction| policy::isolating(&snapshot.view, pod, direction).next().is_some();
-    snapshot
-        .pod_of(sandbox)
-        .is_none_or(|pod| isolates(pod, Direction::Ingress) || isolates(pod, Direction::Egress))
 }
 
 /// Policy has an Event of its own.

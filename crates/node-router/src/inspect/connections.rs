@@ -10,6 +10,7 @@ use hostlane_kernel::diag::{SocketDiag, TcpConnection};
 use hostlane_kernel::{host, netns};
 use hostlane_model::report::{Connection, Filter, Path, Role, ShortcutFlow};
 use hostlane_model::sandbox::PodRef;
+use hostlane_model::service::ServicePort;
 use tokio::runtime::Handle;
 
 use super::router::{Router, selected};
@@ -22,7 +23,14 @@ pub fn list(router: &Router, filter: &Filter) -> io::Result<Vec<Connection>> {
     let snapshot = &*router.snapshot();
     let mut connections = from_kernel(snapshot, filter)?;
     let names = names_of(router, snapshot, connections.iter().map(|it| it.peer.ip()).collect());
-    connections.iter_mut().for_each(|connection| connection.peer_pod = names[&connection.peer.ip()].clone());
+    let dialed =
+        connections.iter().filter_map(|it| Some((snapshot.sandbox_at(it.local.ip())?.id(), it.peer)));
+    let services = &router.with_services(dialed).view.services;
+    for connection in &mut connections {
+        connection.peer_pod = names[&connection.peer.ip()].clone();
+        connection.service =
+            connection.service.take().or(services.get(&connection.peer).and_then(ServicePort::known_name));
+    }
     Ok(connections)
 }
 
@@ -85,7 +93,7 @@ fn overlay_end(snapshot: &Snapshot, pod: &PodRef, connection: TcpConnection) -> 
         local: connection.local,
         peer: connection.peer,
         peer_pod: None,
-        service: snapshot.view.services.get(&connection.peer).map(|port| port.name.clone()),
+        service: snapshot.view.services.get(&connection.peer).and_then(ServicePort::known_name),
         path: Path::Overlay,
         bytes_sent: connection.bytes_sent,
         bytes_received: connection.bytes_received,

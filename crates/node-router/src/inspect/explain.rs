@@ -31,12 +31,15 @@ pub fn client_side(
     let (sandbox, _) = selected(&snapshot, pod).next().context("the pod has no network on this node")?;
     let source =
         sandbox.address(Family::of(destination.ip())).context("the pod has no address of that family")?.0;
-    let service = snapshot.view.services.iter().filter(|(frontend, _)| frontend.ip() == destination.ip());
-    let (name, backends) = match service.max_by_key(|(frontend, _)| **frontend == destination) {
+    let frontends = snapshot.view.services.keys().filter(|frontend| frontend.ip() == destination.ip());
+    let frontend = frontends.max_by_key(|frontend| **frontend == destination).copied();
+    let snapshot = router.with_services(frontend.map(|frontend| (sandbox.id(), frontend)));
+    let (name, backends) = match frontend.and_then(|frontend| snapshot.view.services.get_key_value(&frontend))
+    {
         None => (None, Ok(vec![destination])),
-        Some((_, port)) if protocol != Protocol::Tcp => (Some(&port.name), Err(Reason::NotTcp)),
-        Some((frontend, port)) if *frontend != destination => (Some(&port.name), Err(Reason::NoEndpoints)),
-        Some((_, port)) => (Some(&port.name), port.backends.clone()),
+        Some((_, port)) if protocol != Protocol::Tcp => (port.known_name(), Err(Reason::NotTcp)),
+        Some((frontend, port)) if *frontend != destination => (port.known_name(), Err(Reason::NoEndpoints)),
+        Some((_, port)) => (port.known_name(), port.backends.clone()),
     };
     // These keep a connect from ever coming to a dial.
     let own_obstacle = (protocol != Protocol::Tcp)
@@ -70,7 +73,7 @@ pub fn client_side(
     };
     let routes = backends.iter().flatten().map(route).collect();
     notes.extend(snapshot.is_addon.then(|| BASE_DECIDES.into()));
-    Ok(Explanation { source, destination, service: name.cloned(), reason: backends.err(), routes, notes })
+    Ok(Explanation { source, destination, service: name, reason: backends.err(), routes, notes })
 }
 
 pub fn server_side(
@@ -156,13 +159,17 @@ fn over_quota(pod: &PodStatus) -> Option<Reason> {
 
 fn judge(snapshot: &Snapshot, sandbox: &Sandbox, attempt: Attempt) -> Verdict {
     match snapshot.judge(sandbox, attempt) {
-        _ if sandbox.addresses.iter().any(|own| own.0 == attempt.peer) => Verdict::Open,
         policy::Verdict::Open => Verdict::Open,
-        policy::Verdict::Allowed(policy) => Verdict::Allowed { policy: policy.into() },
-        policy::Verdict::Denied => {
+        policy::Verdict::Allowed(by) => {
+            Verdict::Allowed { policy: by.policy.into(), rule: by.rule_name().map(Into::into) }
+        }
+        policy::Verdict::Denied(by) => {
+            Verdict::Denied { policies: vec![by.policy.into()], rule: by.rule_name().map(Into::into) }
+        }
+        policy::Verdict::Isolated => {
             let pod = snapshot.pod_of(sandbox).into_iter();
             let isolating = pod.flat_map(|pod| policy::isolating(&snapshot.view, pod, attempt.direction));
-            Verdict::Denied { policies: isolating.map(|(name, _)| name.into()).collect() }
+            Verdict::Denied { policies: isolating.map(Into::into).collect(), rule: None }
         }
     }
 }

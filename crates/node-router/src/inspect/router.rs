@@ -1,9 +1,12 @@
 //! The snapshots and statuses that the router's tasks publish, which is all that inspection reads.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use hostlane_model::report::Filter;
-use hostlane_model::sandbox::{PodRef, Sandbox};
+use hostlane_model::sandbox::{PodRef, Sandbox, SandboxId};
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use crate::lane::report::Report;
@@ -12,6 +15,8 @@ use crate::network;
 use crate::shaping::Meter;
 use crate::snapshot::Snapshot;
 use crate::tunnel_probe::Tunnels;
+
+const FETCH_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Router {
     pub inputs: Inputs,
@@ -41,6 +46,16 @@ impl Router {
 
     pub(super) fn snapshot(&self) -> Arc<Snapshot> {
         self.inputs.snapshots.borrow().clone()
+    }
+
+    /// Blocks until the snapshot has these Services, each on behalf of a pod, or it is clear that it will not.
+    pub(super) fn with_services(
+        &self,
+        used: impl IntoIterator<Item = (SandboxId, SocketAddr)>,
+    ) -> Arc<Snapshot> {
+        let Inputs { controller, snapshots, .. } = &self.inputs;
+        Handle::current().block_on(controller.fetch_services(snapshots.clone(), used, FETCH_TIMEOUT));
+        self.snapshot()
     }
 
     pub(super) fn lane(&self) -> Option<Lane> {

@@ -132,7 +132,12 @@ pub async fn start(inputs: Inputs, tasks: &Tasks) -> Result<Running> {
     state.server.probe_port = port;
 
     let (checks, asked) = mpsc::unbounded_channel();
-    let setup = Setup { lane: lane.clone(), controller: controller.clone(), pods: Default::default() };
+    let setup = Setup {
+        lane: lane.clone(),
+        controller: controller.clone(),
+        snapshots: inputs.snapshots.clone(),
+        pods: Default::default(),
+    };
     let prober = Prober {
         lane: lane.clone(),
         orders,

@@ -32,11 +32,14 @@ use super::pod_stream::{Descriptors, PodStream};
 use super::random::random_id;
 use crate::controller_client::Controller;
 use crate::platform;
+use crate::snapshot::Snapshots;
 
 /// Past either limit, a pod's further connections wait in its socket's backlog until the shim gives up.
 const MAX_CONNECTIONS: usize = 64;
 const CALL_BURST: u32 = 2000;
 const CALL_INTERVAL: Duration = Duration::from_millis(2);
+/// For a Service's backends, when no pod of the node has used it yet.
+const FETCH_TIMEOUT: Duration = Duration::from_millis(150);
 const MAX_MESSAGE: usize = 256;
 
 /// Serves `calls` at the router socket in `directory`, within the limits of one pod.
@@ -83,6 +86,7 @@ impl Gate {
 pub(super) struct PodApi {
     pub lane: Lane,
     pub controller: Controller,
+    pub snapshots: Snapshots,
     /// With the cookie of its network namespace.
     pub pod: (Arc<Sandbox>, u64),
 }
@@ -111,6 +115,7 @@ impl Pod for PodApi {
         let port = port.try_into().map_err(|_| Status::invalid_argument("the port is above 65535"))?;
         let (dialed, (waiter, answer)) =
             ((self.pod.0.id(), SocketAddr::new(address, port)), oneshot::channel());
+        self.controller.fetch_services(self.snapshots.clone(), [dialed], FETCH_TIMEOUT).await;
         self.lane.tell(move |state| state.client.dial(&state.facts, dialed, waiter));
         Ok(Response::new(DialReply { granted: answer.await == Ok(true) }))
     }

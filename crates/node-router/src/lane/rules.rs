@@ -212,8 +212,10 @@ pub fn admit<'a>(
     if client.is_ipv4() != server.is_ipv4() {
         return Err(Reason::NotAPod);
     }
-    if !facts.snapshot.judge(sandbox, Attempt::tcp(Direction::Ingress, client, server.port())).allows() {
-        return Err(Reason::Denied);
+    let verdict = facts.snapshot.judge(sandbox, Attempt::tcp(Direction::Ingress, client, server.port()));
+    if !verdict.allows() {
+        // A denial would also end the connections that are open.
+        return Err(if verdict.awaits_peer() { Reason::NodeNotReady } else { Reason::Denied });
     }
     let (_, pod) = eligible(facts, sandbox.id()).map_err(|_| Reason::PeerIneligible)?;
     let ports = ports.filter(|port| port.bind.address.port() == server.port());

@@ -22,6 +22,7 @@ use super::pod_api::{self, PodApi};
 use super::redirects::{RedirectCheck, legacy_modules};
 use super::state::{Serving, State};
 use crate::controller_client::Controller;
+use crate::snapshot::Snapshots;
 
 /// A mesh can enrol a running pod from outside it, and a program can set an option without the shim.
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -32,6 +33,7 @@ pub type Check = (SandboxId, oneshot::Sender<()>);
 pub struct Setup {
     pub lane: Lane,
     pub controller: Controller,
+    pub snapshots: Snapshots,
     pub pods: HashMap<SandboxId, Attached>,
 }
 
@@ -141,6 +143,7 @@ impl Setup {
         let calls = PodApi {
             lane: self.lane.clone(),
             controller: self.controller.clone(),
+            snapshots: self.snapshots.clone(),
             pod: (sandbox.clone(), netns_cookie),
         };
         let api = pod_api::serve(calls, &directory).context("opening its router socket")?;

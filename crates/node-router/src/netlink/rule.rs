@@ -26,6 +26,7 @@ pub enum Field {
     OutLink,
     Family,
     Transport,
+    Priority,
     Source(Family),
     Destination(Family),
     /// An offset and a length in bytes, from the start of the transport header.
@@ -70,6 +71,7 @@ impl Field {
             Self::OutLink => meta(MetaKey::Oifname, 16),
             Self::Family => meta(MetaKey::Nfproto, 1),
             Self::Transport => meta(MetaKey::L4Proto, 1),
+            Self::Priority => meta(MetaKey::Priority, 4),
             Self::Source(family) => header(NETWORK, by(family, 12, 8), by(family, 4, 16)),
             Self::Destination(family) => header(NETWORK, by(family, 16, 24), by(family, 4, 16)),
             Self::Header(offset, length) => header(TRANSPORT, offset, length),
@@ -117,6 +119,12 @@ impl Rule {
     pub fn in_set(self, fields: &[Field], set: &str) -> Self {
         self.load(fields)
             .and(Expressions::Lookup(vec![Lookup::Set(set.into()), Lookup::SourceRegister(REGISTER)]))
+    }
+
+    pub fn not_in_set(self, field: Field, set: &str) -> Self {
+        let inverted = Lookup::Flags(libc::NFT_LOOKUP_F_INV as u32);
+        let lookup = vec![Lookup::Set(set.into()), Lookup::SourceRegister(REGISTER), inverted];
+        self.load(&[field]).and(Expressions::Lookup(lookup))
     }
 
     /// Takes the verdict from a map.

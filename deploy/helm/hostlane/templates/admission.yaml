@@ -15,6 +15,8 @@ spec:
 {{- $limits := dict
   "kubernetes.io/egress-bandwidth" $bandwidth
   "kubernetes.io/ingress-bandwidth" $bandwidth
+  "hostlane.io/max-egress-bandwidth" $bandwidth
+  "hostlane.io/max-ingress-bandwidth" $bandwidth
   "hostlane.io/connection-bandwidth" $bandwidth
   "hostlane.io/max-connections" (list `value.matches(r'^\+?0*([0-9]{1,6}|1000000)$')` "a whole number from 0 to 1000000")
   "hostlane.io/dscp" (list `value.upperAscii().matches(r'^(EF|LE|CS[0-7]|AF[1-4][1-3]|\+?0*([1-5]?[0-9]|6[0-3]))$')` "a number from 0 to 63, or a class such as EF, AF21, CS1 or LE") }}
@@ -45,6 +47,25 @@ spec:
     {{- end }}
 ---
 {{ include "hostlane.admissionBinding" (list . "limits") }}
+---
+# Some platforms let a team edit its own Namespace. A ceiling is for those who may edit them all.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "hostlane.clusterMetadata" (list . "ceilings") | nindent 2 }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [namespaces, namespaces/status, namespaces/finalize]}
+  validations:
+    - expression: >-
+        ['hostlane.io/allow-lane', 'hostlane.io/max-egress-bandwidth', 'hostlane.io/max-ingress-bandwidth'].all(key,
+        object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])
+        || ['patch', 'update'].exists(verb, authorizer.group('').resource('namespaces').check(verb).allowed())
+      reason: Forbidden
+      message: only those who may edit every namespace can change hostlane.io/allow-lane or a hostlane.io/max-*-bandwidth
+---
+{{ include "hostlane.admissionBinding" (list . "ceilings") }}
 ---
 # Kubernetes fills a Secret of another type with any account's token, which the controller could then read.
 apiVersion: admissionregistration.k8s.io/v1

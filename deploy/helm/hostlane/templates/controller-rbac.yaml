@@ -26,6 +26,12 @@ rules:
   {{- end }}
   {{- end }}
   {{- else }}
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies/status]
+    verbs: [patch]
   # To keep the scheduler from a node whose router has gone.
   - apiGroups: [""]
     resources: [nodes/status]

@@ -50,7 +50,7 @@ fn as_unicast(rule: Rule) -> Rule {
 }
 
 /// Lets a packet to a pod past the failsafe.
-fn judged() -> Rule {
+pub fn judged() -> Rule {
     rule().is(OutLink, PODS).set_meta(MetaKey::Priority, &0x686c_0001_u32.to_ne_bytes())
 }
 
@@ -169,7 +169,9 @@ fn chains(config: &Config, family: Family) -> Vec<(&'static str, Option<Hook>, V
     let from_own_node = judged().then(&reply()).then(&in_state(ESTABLISHED)).by_map(OutLink, "egress");
     chain("output_egress", Some(("filter", LocalOut, -1)), &[from_own_node]);
     // A reset tells the other end of a revoked connection.
-    let mut deny = vec![tcp_reset(true).then(&in_state(ESTABLISHED | RELATED)).accept()];
+    let reset = tcp_reset(true).then(&in_state(ESTABLISHED | RELATED)).accept();
+    chain("deny_silently", None, &[reset.clone(), rule().discard()]);
+    let mut deny = vec![reset];
     if config.deny_action == DenyAction::Reject {
         deny.extend([rule().is(Transport, [TCP]).reset(), rule().prohibit()]);
     }

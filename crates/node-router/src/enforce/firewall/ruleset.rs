@@ -21,6 +21,8 @@ use crate::netlink::rule::{ACCEPT, Rule, data, link, octets, verdict};
 pub struct Ruleset {
     pub chains: BTreeMap<String, Chain>,
     pub sets: BTreeMap<String, Set>,
+    /// Whether any rule denies or passes by membership.
+    pub has_tiers: bool,
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -94,14 +96,18 @@ impl Ruleset {
         self.verdict_maps().flat_map(|(_, map)| &map.elements).any(|it| matches!(it, Element::Isolated(..)))
     }
 
-    /// Rules only ever allow by membership, so it takes a new rule or a lost member to forbid more.
+    /// NetworkPolicy only ever allows by membership, so there it takes a new rule or a lost member to forbid more.
     pub fn may_forbid_more_than(&self, previous: &Self) -> bool {
-        let shrank = |(name, set): (&String, &Set)| {
+        let forbids = |(name, set): (&String, &Set)| {
+            let is_stricter = |before: &Set| match self.has_tiers {
+                true => before != set,
+                false => !before.elements.is_subset(&set.elements),
+            };
             matches!(set.kind, Kind::Addresses(_) | Kind::Endpoints(_))
-                && previous.sets.get(name).is_some_and(|before| !before.elements.is_subset(&set.elements))
+                && previous.sets.get(name).is_some_and(is_stricter)
         };
         self.chains.iter().any(|(name, chain)| previous.chains.get(name) != Some(chain))
-            || self.sets.iter().any(shrank)
+            || self.sets.iter().any(forbids)
     }
 
     /// Changes only what differs. Whatever is referred to is added first and removed last.

@@ -130,6 +130,7 @@ impl Node {
 
     pub fn change(&mut self, edit: impl FnOnce(&mut Snapshot)) {
         edit(&mut self.snapshot);
+        self.snapshot.view.index = Default::default();
         self.snapshot.revision += 1;
         self.state.follow(Arc::new(self.snapshot.clone()), false);
     }
@@ -169,16 +170,17 @@ impl Node {
         self.change(|snapshot| drop(snapshot.view.policies.insert(own.to_string().into(), policy)));
     }
 
-    fn policy_of(&self, pod: IpAddr) -> Policy {
+    fn policy_of(&self, pod: IpAddr) -> Arc<Policy> {
         let rules = |wanted| {
             let denied = self.denied.iter().filter(|(direction, own, _)| (*direction, *own) == (wanted, pod));
             let all_but = Peer::Block {
                 cidr: "0.0.0.0/0".parse().unwrap(),
                 except: denied.map(|it| it.2.into()).collect(),
             };
-            Some(vec![Rule { peers: vec![all_but], ports: vec![Port::Any] }])
+            Some(vec![Rule::accept(vec![all_but], vec![Port::Any])])
         };
-        Policy { ingress: rules(Direction::Ingress), egress: rules(Direction::Egress) }
+        Policy { ingress: rules(Direction::Ingress), egress: rules(Direction::Egress), ..Policy::default() }
+            .into()
     }
 
     /// What the setup task does.

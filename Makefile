@@ -85,7 +85,7 @@ test-endurance: lab-ready ## Run the churn, restart and soak tests at full lengt
 	$(call suite,endurance)
 
 test-operations: lab-ready ## Run faults, rollouts and a rotation of the authority under a real Prometheus
-	@scripts/setup prometheus
+	@scripts/setup prometheus tshark
 	$(call suite,operations,--test-threads 1)
 
 test-addon: lab-ready ## Run hostlane as an add-on to three other pod networks

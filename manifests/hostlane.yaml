@@ -71,6 +71,20 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  # To register the API that the CLI asks. The role owns it, so that it goes when the role does.
+  - apiGroups: [apiregistration.k8s.io]
+    resources: [apiservices]
+    resourceNames: [v1.hostlane.io]
+    verbs: [get, create, patch, delete]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterroles]
+    resourceNames: [hostlane-view]
+    verbs: [get]
+  # To know the API server when it calls.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [extension-apiserver-authentication]
+    verbs: [get]
   # To learn which node a router speaks for.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
@@ -78,6 +92,67 @@ rules:
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: hostlane-capture
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: capture
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [hostlane.io]
+    resources: ["captures"]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: hostlane-drain
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: drain
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [hostlane.io]
+    resources: ["drains"]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: hostlane-operator
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: operator
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [hostlane.io]
+    resources: ["flows","routers"]
+    verbs: [get]
+  # To find the routers, and the nodes that should have one.
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [get, list]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: hostlane-view
+  labels:
+    app.kubernetes.io/name: hostlane
+    app.kubernetes.io/component: view
+    app.kubernetes.io/instance: hostlane
+    app.kubernetes.io/version: "0.1.0"
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  - apiGroups: [hostlane.io]
+    resources: ["flows"]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -166,6 +241,7 @@ spec:
   ports:
     # Fixed, because a router reads it only when it starts. controller.port is the target.
     - {name: grpc, port: 9640, targetPort: grpc}
+    - {name: api, port: 443, targetPort: api}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -218,6 +294,8 @@ spec:
             - --vxlan-port=4789
             - --masquerade=true
             - --shortcut=true
+            - --flows=true
+            - --flow-log=false
             - --lane-ports=61000-64999
             - --max-pod-sockets=16384
             - --max-pod-buffer-mib=256
@@ -354,6 +432,7 @@ spec:
           args:
             - run
             - --port=9640
+            - --api-port=9644
             - --http-address=[::]:9643
             - --default-mode=lane
             - --router-service-account=hostlane-router
@@ -370,6 +449,7 @@ spec:
                 fieldRef: {fieldPath: metadata.namespace}
           ports:
             - {name: grpc, containerPort: 9640}
+            - {name: api, containerPort: 9644}
             - {name: http, containerPort: 9643}
           startupProbe:
             httpGet: {host: 127.0.0.1, path: /healthz, port: http}

@@ -65,7 +65,7 @@ pub fn large_policies(time: Duration) -> Vec<Figure> {
     }
     // The shortcut would hide the firewall's cost.
     let shells = test.pods([node_shell(0), node_shell(1)]);
-    let filters = Filters::find(&shells);
+    let filters = Filters::find(&shells, crate::shortcut::SHORTCUT);
     let rates = take_turns(servers.len(), time, |index, _| {
         filters.switch(false);
         load(&client, &format!("exchange {} 1000", servers[index].at(PORT))).rate

@@ -3,6 +3,7 @@
 mod addon;
 mod chart;
 mod costs;
+mod flows;
 mod load;
 mod measure;
 mod ratio;
@@ -56,16 +57,18 @@ struct Run {
 type Benchmark = fn(Duration) -> Vec<Figure>;
 
 /// Those that leave the cluster busy for a while come last.
-const OTHERS: [(&str, Benchmark); 10] = [
+const OTHERS: [(&str, Benchmark); 12] = [
     ("revocation", revocation::measure),
     ("admin-revocation", revocation::by_admin_deny),
     ("udp-revocation", revocation::of_datagrams),
     ("shortcut-cost", shortcut::against_none),
     ("shortcut-policies", shortcut::under_many_policies),
+    ("flows-cost", flows::against_none),
     ("neighbour-deny", revocation::beside_large_objects),
     ("cni-add", costs::cni_add),
     ("large-policies", costs::large_policies),
     ("idle", costs::idle),
+    ("denial-flood", flows::under_denials),
     ("policies-and-services", costs::policies_and_services),
 ];
 

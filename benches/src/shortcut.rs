@@ -9,14 +9,15 @@ use crate::ratio::Ratio;
 use crate::stage::{LOAD, Network, Stage, pinned};
 use crate::workloads::{self, Turn, load};
 
+pub const SHORTCUT: &str = "pref 65520 handle 0x686c";
 static FILTERS: Module = Module { name: "shortcut", source: include_str!("shortcut.py"), imports: &[&NODE] };
 
-/// The shortcut's filters on the nodes of these shells. They are back when it is dropped.
+/// The tc filters at one place, on the nodes of these shells. They are back when it is dropped.
 pub struct Filters<'a>(&'a [Pod]);
 
 impl<'a> Filters<'a> {
-    pub fn find(shells: &'a [Pod]) -> Self {
-        in_parallel(shells, |shell| shell.call::<()>(&FILTERS, "find", json!({})));
+    pub fn find(shells: &'a [Pod], place: &str) -> Self {
+        in_parallel(shells, |shell| shell.call::<()>(&FILTERS, "find", json!({"at": place})));
         Self(shells)
     }
 
@@ -37,7 +38,7 @@ pub fn against_none(time: Duration) -> Vec<Figure> {
     let (networks, placements) =
         ([Network::Host, Network::Overlay, Network::Lane], [Placement::Across, Placement::Local]);
     let stage = Stage::set(&test, workloads::APPS, &networks, &placements);
-    let filters = Filters::find(&stage.shells);
+    let filters = Filters::find(&stage.shells, SHORTCUT);
     let measure = |(name, network, placement): (&str, Network, Placement)| {
         let workload = workloads::ALL.iter().find(|it| it.name == name).expect("it is a workload");
         let (cast, (port, script)) = (&stage.casts[&network], workload.server);

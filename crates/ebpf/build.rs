@@ -4,7 +4,7 @@ use std::path::Path;
 
 use libbpf_cargo::SkeletonBuilder;
 
-const OBJECTS: [&str; 4] = ["failsafe", "guard", "shaper", "shortcut"];
+const OBJECTS: [&str; 7] = ["capture", "failsafe", "flows", "guard", "lane_flows", "shaper", "shortcut"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=bpf");

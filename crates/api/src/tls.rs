@@ -3,8 +3,9 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
+use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
 use tonic::transport::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
-use tonic::{Request, Status};
+use tonic::{Extensions, Request, Status};
 use x509_parser::extensions::GeneralName;
 use x509_parser::prelude::{Pem, X509Certificate, parse_x509_certificate};
 
@@ -94,6 +95,13 @@ pub fn caller_node<T>(request: &Request<T>) -> Result<String, Status> {
         .peer_certs()
         .and_then(|chain| node_in(&parse_x509_certificate(chain.first()?).ok()?.1))
         .ok_or_else(|| Status::unauthenticated("this call needs a node's certificate"))
+}
+
+/// The common name in the certificate of an HTTP request's caller, which the handshake has verified.
+pub fn caller_name(request: &Extensions) -> Option<String> {
+    let chain = request.get::<TlsConnectInfo<TcpConnectInfo>>()?.peer_certs()?;
+    let (_, certificate) = parse_x509_certificate(chain.first()?).ok()?;
+    certificate.subject().iter_common_name().next()?.as_str().ok().map(Into::into)
 }
 
 fn trusting(authority: &str, name: String) -> ClientTlsConfig {

@@ -52,6 +52,12 @@ pub enum Verb {
     },
     /// List the TCP and UDP flows that have taken the overlay's shortcut in the last ten seconds.
     Shortcuts(Pods),
+    /// Show the openings, closings, denials and revocations of TCP and UDP flows, and those that are open.
+    Flows(crate::flows::Options),
+    /// Rank workloads by traffic, with the share that is accelerated and what to change for the rest.
+    Top(crate::top::Options),
+    /// Write a pcap of a pod's packets on every path.
+    Capture(crate::capture::Options),
     /// Say whether policy allows a connection, and which path it would take.
     Explain {
         /// The client: a pod, or a workload such as deploy/NAME.

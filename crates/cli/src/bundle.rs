@@ -21,7 +21,7 @@ const READER_TIME: Duration = Duration::from_secs(30);
 
 pub async fn collect(routers: &Routers, node: Option<String>) -> anyhow::Result<Value> {
     let (nodes, all) = (routers.machines(node.clone()).await, Filter::default);
-    let ask = async |question| routers.ask_each::<Value>(nodes.clone(), &question).await;
+    let ask = async |question| noted(routers.ask_each::<Value>(nodes.clone(), &question).await);
     let mut pods = routers.system.list(&ListParams::default().labels(LABELS)).await.map_err(plainly)?.items;
     // Every replica matters to every node.
     pods.retain(|pod| node.is_none() || !is_router(pod) || node_of(pod) == node);
@@ -49,7 +49,7 @@ async fn describe(routers: &Routers, pod: Pod) -> Value {
     };
     let mut described = json!({"pod": pod, "log": log(false).await, "previousLog": log(true).await});
     if let Some(node) = node_of(&pod).filter(|_| is_router(&pod)) {
-        described["keeperLog"] = noted(match routers.run(&node, &["keeper-log"]).await {
+        described["keeperLog"] = noted(match routers.ask(&node, &Question::KeeperLog).await {
             Ok(log) => Ok(log),
             Err(_) => read_beside(&routers.system, &pod).await,
         });

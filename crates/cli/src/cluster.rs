@@ -88,6 +88,8 @@ impl Cluster {
         config.default_namespace = self.namespace.clone().unwrap_or(config.default_namespace);
         (config.connect_timeout, config.read_timeout) =
             (Some(self.request_timeout), Some(self.request_timeout));
+        // The library would wait for minutes on an API that is unavailable.
+        config.default_retry = false;
         Ok(Client::try_from(config)?)
     }
 
@@ -108,7 +110,7 @@ impl Cluster {
     }
 }
 
-fn parse_timeout(text: &str) -> anyhow::Result<Duration> {
+pub fn parse_timeout(text: &str) -> anyhow::Result<Duration> {
     const FOR_EVER: Duration = Duration::from_secs(365 * 86_400);
     let timeout = text.parse().map(SignedDuration::from_secs).or_else(|_| text.parse::<SignedDuration>());
     let timeout = timeout

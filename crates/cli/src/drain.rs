@@ -60,7 +60,7 @@ pub async fn drain(routers: &Routers, subject: &Subject, rate: u32) -> anyhow::R
     mark(routers, subject, true).await?;
     let question = Question::Drain { pods, most: rate as usize };
     for round in 0.. {
-        let listing = routers.ask_each::<Draining>(nodes.clone(), &question).await;
+        let listing = routers.ask_each::<Draining>(nodes.clone(), &question).await?;
         if let Some((node, cause)) = listing.errors.first_key_value() {
             return Err(anyhow::anyhow!("node {node}: {cause}"))
                 .context("the drain is not complete; run it again");

@@ -13,6 +13,8 @@ use crate::routers::Routers;
 use crate::table;
 
 const CONCURRENT_QUESTIONS: usize = 8;
+const HIDDEN: &str =
+    "not shown: the server is in another namespace, which may yet deny it or keep it off the lane";
 const NO_DNS: &str =
     "policy denies the pod's queries to kube-system/kube-dns, so it cannot look this name up there";
 
@@ -119,14 +121,17 @@ pub fn describe(explanation: &Explanation) -> String {
             pod.unwrap_or_default(),
             if route.allowed { "allowed" } else { "denied" },
             verdict(&route.egress),
-            route.ingress.as_ref().map_or("not judged: the server is not a pod".into(), verdict),
+            route.ingress.as_ref().map_or(
+                if route.hidden { HIDDEN } else { "not judged: the server is not a pod" }.into(),
+                verdict
+            ),
         );
         text += &noted(&route.notes);
     }
     text
 }
 
-fn verdict(verdict: &Verdict) -> String {
+pub fn verdict(verdict: &Verdict) -> String {
     match verdict {
         Verdict::Open => "open: no policy applies".into(),
         Verdict::Allowed { policy, rule: None } => format!("allowed by {policy}"),

@@ -2,14 +2,17 @@
 
 mod arguments;
 mod bundle;
+mod capture;
 mod cluster;
 mod drain;
 mod errand;
 mod explain;
+mod flows;
 mod names;
 mod preflight;
 mod routers;
 mod table;
+mod top;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
@@ -58,22 +61,22 @@ async fn run(Arguments { verb, cluster, output }: Arguments) -> anyhow::Result<b
         "no router runs in namespace {}; if hostlane is elsewhere, pass --hostlane-namespace",
         cluster.hostlane_namespace
     );
-    let find = async || Some(list().await?).filter(|it| !it.by_node.is_empty()).context(absent.clone());
+    let find = async || Some(list().await?).filter(|it| !it.are_absent()).context(absent.clone());
     match verb {
         Verb::Status { node } => {
             let routers = find().await?;
             let listing =
-                routers.ask_each::<NodeStatus>(node.map(|node| [node].into()), &Question::Status).await;
+                routers.ask_each::<NodeStatus>(node.map(|node| [node].into()), &Question::Status).await?;
             show(&listing, output, "nodes")
         }
         Verb::Check { node, image } => {
             let routers = list().await?;
-            let listing = if routers.by_node.is_empty() || image.is_some() {
-                routers.by_node.is_empty().then(|| eprintln!("warning: {absent}"));
+            let listing = if routers.are_absent() || image.is_some() {
+                routers.are_absent().then(|| eprintln!("warning: {absent}"));
                 eprintln!("This is what an install would meet.");
                 preflight::run(&routers, node, image.as_deref()).await?
             } else {
-                routers.ask_each::<Check>(routers.machines(node).await, &Question::Check).await
+                routers.ask_each::<Check>(routers.machines(node).await, &Question::Check).await?
             };
             let passed = listing.items.iter().all(|check| check.outcome != Outcome::Fail);
             Ok(show(&listing, output, "nodes")? && passed)
@@ -81,7 +84,7 @@ async fn run(Arguments { verb, cluster, output }: Arguments) -> anyhow::Result<b
         Verb::Pods { pods, needs_restart } => {
             let routers = find().await?;
             let (nodes, filter) = routers.locate(&pods).await?;
-            let mut listing = routers.ask_each::<PodStatus>(nodes, &Question::Pods(filter.clone())).await;
+            let mut listing = routers.ask_each::<PodStatus>(nodes, &Question::Pods(filter.clone())).await?;
             listing.items.retain(|pod| !needs_restart || pod.reason == Some(Reason::NotInjected));
             listing.items.sort_by(|a, b| (&a.namespace, &a.name).cmp(&(&b.namespace, &b.name)));
             show(&listing, output, &scoped("pods", &filter))
@@ -100,10 +103,21 @@ async fn run(Arguments { verb, cluster, output }: Arguments) -> anyhow::Result<b
             let routers = find().await?;
             let (nodes, filter) = routers.locate(&pods).await?;
             let mut listing =
-                routers.ask_each::<ShortcutFlow>(nodes, &Question::Shortcuts(filter.clone())).await;
+                routers.ask_each::<ShortcutFlow>(nodes, &Question::Shortcuts(filter.clone())).await?;
             listing.items.sort_by_cached_key(|it| (it.namespace.clone(), it.pod.clone(), it.peer, it.local));
             show(&listing, output, &scoped("flows on the shortcut", &filter))
         }
+        Verb::Flows(options) => flows::show(find, &options, output).await,
+        Verb::Top(options) => {
+            let routers = find().await?;
+            let (nodes, filter) = routers.locate(&options.pods).await?;
+            show(
+                &top::measure(&routers, nodes, filter.clone(), &options).await?,
+                output,
+                &scoped("pods", &filter),
+            )
+        }
+        Verb::Capture(options) => capture::run(&find().await?, options).await.map(|()| true),
         Verb::Explain { pod, destination, protocol } => {
             let explanation = explain::explain(&find().await?, &pod, &destination, protocol.into()).await?;
             print(&explanation, output, || explain::describe(&explanation))?;
@@ -132,7 +146,7 @@ async fn run(Arguments { verb, cluster, output }: Arguments) -> anyhow::Result<b
 
 async fn connections(routers: &Routers, pods: &Pods, output: Format, before: &str) -> anyhow::Result<bool> {
     let (nodes, filter) = routers.locate(pods).await?;
-    let mut listing = routers.ask_each::<Connection>(nodes, &Question::Connections(filter.clone())).await;
+    let mut listing = routers.ask_each::<Connection>(nodes, &Question::Connections(filter.clone())).await?;
     listing.items.sort_by_cached_key(|it| (it.namespace.clone(), it.pod.clone(), it.role, it.peer, it.local));
     write!(io::stdout(), "{before}")?;
     show(&listing, output, &scoped("connections", &filter))

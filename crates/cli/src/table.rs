@@ -1,6 +1,5 @@
 //! Answers as tables, in the style of kubectl.
 
-use std::iter::once;
 use std::net::SocketAddr;
 
 use hostlane_model::reason::Reason;
@@ -14,14 +13,23 @@ pub trait Row {
 }
 
 pub fn render(rows: &[impl Row]) -> String {
-    let Some(first) = rows.first() else { return String::new() };
-    let headings = first.cells().into_iter().map(|(heading, _)| heading.to_owned()).collect();
+    render_more(rows, &mut Vec::new())
+}
+
+/// For a table that grows. It keeps its `widths`, and has its headings when it has none yet.
+pub fn render_more(rows: &[impl Row], widths: &mut Vec<usize>) -> String {
+    let Some(first) = rows.first().map(Row::cells) else { return String::new() };
+    let headings =
+        widths.is_empty().then(|| first.iter().map(|(heading, _)| (*heading).to_owned()).collect());
     let values = rows.iter().map(|row| row.cells().into_iter().map(|(_, value)| printable(&value)).collect());
-    let lines: Vec<Vec<String>> = once(headings).chain(values).collect();
-    let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0);
-    let widths: Vec<_> = (0..lines[0].len()).map(width).collect();
+    let lines: Vec<Vec<String>> = headings.into_iter().chain(values).collect();
+    widths.resize(first.len(), 0);
+    for (column, cell) in lines.iter().flat_map(|line| line.iter().enumerate()) {
+        widths[column] = widths[column].max(cell.chars().count());
+    }
     let align = |line: &Vec<String>| {
-        let cells: Vec<_> = line.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}")).collect();
+        let cells: Vec<_> =
+            line.iter().zip(&*widths).map(|(cell, &width)| format!("{cell:width$}")).collect();
         cells.join("   ").trim_end().to_owned() + "\n"
     };
     lines.iter().map(align).collect()
@@ -46,11 +54,19 @@ fn scaled(value: u64, step: u64, units: [&str; 5]) -> String {
     format!("{}{}", number.trim_end_matches(".0"), units[power as usize])
 }
 
-fn bytes(count: u64) -> String {
+pub fn share(part: u64, whole: u64) -> String {
+    (100 * u128::from(part)).checked_div(whole.into()).map(|it| format!("{it}%")).unwrap_or_default()
+}
+
+pub fn millis(micros: u64) -> String {
+    format!("{:.2}ms", micros as f64 / 1000.0)
+}
+
+pub fn bytes(count: u64) -> String {
     scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB"])
 }
 
-fn peer(pod: &Option<String>, address: SocketAddr) -> String {
+pub fn peer(pod: &Option<String>, address: SocketAddr) -> String {
     pod.as_ref().map_or(address.to_string(), |pod| format!("{pod}:{}", address.port()))
 }
 
@@ -106,21 +122,14 @@ impl Row for PodStatus {
             rate("connection", self.limits.connection_bandwidth),
             self.limits.dscp.map(|dscp| format!("dscp={dscp}")),
         ];
-        let on_lane = u128::from(self.lane.bytes_sent) + u128::from(self.lane.bytes_received);
-        let on_overlay = u128::from(self.overlay.bytes_sent) + u128::from(self.overlay.bytes_received);
+        let on_lane = self.lane.bytes_sent.saturating_add(self.lane.bytes_received);
         let remarks = Vec::from_iter(self.reason.map(because).into_iter().chain(self.advice.clone()));
         vec![
             ("NAMESPACE", self.namespace.clone()),
             ("POD", self.name.clone()),
             ("NODE", self.node.clone()),
             ("PATH", self.path.label().into()),
-            (
-                "ON LANE",
-                (100 * on_lane)
-                    .checked_div(on_lane + on_overlay)
-                    .map(|it| format!("{it}%"))
-                    .unwrap_or_default(),
-            ),
+            ("ON LANE", share(on_lane, on_lane.saturating_add(self.overlay.both_ways()))),
             ("OPEN", format!("{}/{}", self.lane.open, self.limits.max_connections.unwrap_or(0))),
             ("SENT", bytes(self.lane.bytes_sent)),
             ("RECEIVED", bytes(self.lane.bytes_received)),
@@ -141,7 +150,7 @@ impl Row for Connection {
             ("PATH", self.path.label().into()),
             ("SENT", bytes(self.bytes_sent)),
             ("RECEIVED", bytes(self.bytes_received)),
-            ("RTT", format!("{:.2}ms", self.round_trip_micros as f64 / 1000.0)),
+            ("RTT", millis(self.round_trip_micros)),
             ("RETRANS", self.retransmissions.to_string()),
         ]
     }

@@ -4,6 +4,7 @@
 //! [`hub`] encodes what changed, and the [`server`] streams it to routers that the [`authority`] certified.
 
 pub mod annotations;
+pub mod api;
 pub mod authority;
 pub mod availability;
 pub mod base_policies;

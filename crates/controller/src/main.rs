@@ -10,6 +10,8 @@ use clap::{Args, Parser, Subcommand};
 use hostlane_api::http::{Endpoint, Metrics};
 use hostlane_api::listener::{self, Listener};
 use hostlane_controller::annotations::Mode;
+use hostlane_controller::api::registration::Registration;
+use hostlane_controller::api::relay::Relay;
 use hostlane_controller::cluster::Cluster;
 use hostlane_controller::cluster::input::Key;
 use hostlane_controller::events::Recorder;
@@ -18,7 +20,7 @@ use hostlane_controller::objects::Allowances;
 use hostlane_controller::server::Server;
 use hostlane_controller::watches::Watches;
 use hostlane_controller::{
-    authority, availability, base_policies, enforcement, events, metrics, release, selftest, uninstall,
+    api, authority, availability, base_policies, enforcement, events, metrics, release, selftest, uninstall,
 };
 use kube::{Api, Client, Config};
 use parking_lot::Mutex;
@@ -31,7 +33,8 @@ const API_CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// A call, a list or a watch that is silent for this long has lost its server.
 const API_SILENCE: Duration = Duration::from_secs(30);
 /// Descriptors that routers' connections must leave for the API server and the HTTP endpoint.
-const RESERVED_DESCRIPTORS: usize = 640;
+const RESERVED_DESCRIPTORS: usize = 640 + API_CONNECTIONS;
+const API_CONNECTIONS: usize = 128;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -61,6 +64,10 @@ struct Options {
     /// The TCP port that routers call.
     #[arg(long, default_value_t = 9640)]
     port: u16,
+
+    /// The TCP port at which the API server passes on the CLI's questions.
+    #[arg(long, default_value_t = 9644)]
+    api_port: u16,
 
     /// Where /healthz, /readyz and /metrics are served.
     #[arg(long, default_value = "[::]:9643")]
@@ -142,6 +149,8 @@ async fn run(client: Client, namespace: String, options: Options) -> anyhow::Res
     let capacity = listener::raise_descriptor_limit().saturating_sub(RESERVED_DESCRIPTORS);
     let routers = Listener::bind((Ipv6Addr::UNSPECIFIED, options.port).into(), capacity);
     let mut routers = routers.with_context(|| format!("listening on port {}", options.port))?;
+    let questions = Listener::bind((Ipv6Addr::UNSPECIFIED, options.api_port).into(), API_CONNECTIONS);
+    let questions = questions.with_context(|| format!("listening on port {}", options.api_port))?;
     let http = Endpoint::bind(options.http_address);
     let http = http.with_context(|| format!("listening on {}", options.http_address))?;
     let service = Key { namespace: namespace.clone(), name: release::CONTROLLER.into() };
@@ -157,6 +166,17 @@ async fn run(client: Client, namespace: String, options: Options) -> anyhow::Res
     tasks.spawn(http.serve(metrics, move || probed.lock().readiness()));
     tasks.spawn(events::deliver(client.clone(), recorded));
     tasks.spawn(authority::secret::keep(client.clone(), namespace.clone(), options.authority, held));
+    let (relay, (proxies, proxy)) = (Relay::default(), watch::channel(None));
+    let service_name = format!("{}.{namespace}.svc", release::CONTROLLER);
+    tasks.spawn(api::serve(questions, service_name, relay.clone(), authorities.clone(), proxy));
+    let registration = Registration {
+        client: client.clone(),
+        namespace: namespace.clone(),
+        hub: hub.clone(),
+        authorities: authorities.clone(),
+        proxies,
+    };
+    tasks.spawn(registration.keep());
     if options.addon {
         tasks.spawn(base_policies::watch(client.clone(), hub.clone(), options.policy_kinds));
     } else {
@@ -182,6 +202,7 @@ async fn run(client: Client, namespace: String, options: Options) -> anyhow::Res
             reviewer: Box::new(Api::all(client.clone())),
             router_user: format!("system:serviceaccount:{namespace}:{}", options.router_service_account),
             recorder: recorder.clone(),
+            relay: relay.clone(),
         };
         tokio::select! {
             outcome = server.serve(&mut routers) => return outcome,

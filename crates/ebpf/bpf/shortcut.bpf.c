@@ -6,6 +6,7 @@
 // again, every rule and route has accepted it, and how it left is recorded. For the next half second, its flow's
 // packets are sent the same way at once.
 
+#include "flows/table.h"
 #include "shortcut/cache.h"
 #include "shortcut/conntrack.h"
 #include "shortcut/link.h"
@@ -43,6 +44,27 @@ static __always_inline void count(struct entry *entry, __u32 from, struct outcom
 		__sync_fetch_and_add(&usage->sent, bytes);
 	if (!outcome->tunnel_size && (usage = bpf_map_lookup_elem(&usages, &outcome->link)))
 		__sync_fetch_and_add(&usage->received, bytes);
+}
+
+// Tells the flow table which flows take the shortcut, and of the packets that will not pass its filter.
+static __always_inline void record(bool is_first, __u32 from, struct packet *packet, struct outcome *outcome, __u32 bytes)
+{
+	__u32 payload = outcome->skips_link ? payload_of(packet, bytes) : 0;
+	struct flow_key key;
+	struct flow *flow;
+	if (is_first && from) {
+		name_flow(&key, from, &packet->tuple, SENT);
+		if ((flow = bpf_map_lookup_elem(&flows, &key)))
+			flow->took_shortcut = true;
+	}
+	if (outcome->tunnel_size || !(is_first || payload))
+		return;
+	name_flow(&key, outcome->link, &outcome->tuple, RECEIVED);
+	if (!(flow = bpf_map_lookup_elem(&flows, &key)))
+		return count_loss(key.owner, false, RECEIVED, payload);
+	flow->took_shortcut = true;
+	if (payload)
+		count_payload(flow, packet, RECEIVED, payload);
 }
 
 static __always_inline int enter(struct __sk_buff *skb, struct packet *packet, struct origin *origin, bool may_hit,
@@ -85,7 +107,9 @@ static __always_inline int enter(struct __sk_buff *skb, struct packet *packet, s
 
 	__u32 bytes = skb->len - packet->offset;
 	if (hits && resize(skb, packet, &outcome)) {
-		count(entry, packet->offset == ETH_HLEN ? origin->link : 0, &outcome, bytes);
+		__u32 from = packet->offset == ETH_HLEN ? origin->link : 0;
+		record(!entry->bytes, from, packet, &outcome, bytes);
+		count(entry, from, &outcome, bytes);
 		return replay(skb, packet, &outcome);
 	}
 	// What IPsec has decrypted must not open the way for the same packet in clear.

@@ -1,6 +1,8 @@
-//! The guard, the shaper, the shortcut and the failsafe: hostlane's eBPF programs and their maps.
+//! The guard, the shaper, the shortcut, the failsafe and the flow table: hostlane's eBPF programs and their maps.
 
+pub mod capture;
 pub mod failsafe;
+pub mod flows;
 pub mod guard;
 pub mod shaper;
 pub mod shortcut;

@@ -9,10 +9,11 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use hostlane_kernel::host::GuardPaths;
-use libbpf_rs::{Iter, Link, MapCore, MapFlags, MapHandle, Object, ObjectBuilder};
+use libbpf_rs::{Iter, Link, MapCore, MapFlags, MapHandle, Object};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::guard::load::attach;
+use crate::guard::load::beside_guard;
 use crate::guard::{map_path, program_path};
 
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shaper.bpf.o"));
@@ -59,15 +60,7 @@ impl Shaper {
         for directory in [map_path(&paths.pins, ""), program_path(&paths.pins, "")] {
             fs::create_dir_all(directory)?;
         }
-        let mut object = ObjectBuilder::default().open_memory(OBJECT)?;
-        for mut map in object.maps_mut() {
-            let name = map.name().to_string_lossy().into_owned();
-            if SHARED_MAPS.contains(&&*name) {
-                map.set_pin_path(map_path(&paths.pins, &name))?;
-            } else if !name.contains('.') {
-                map.set_autocreate(OWN_MAPS.contains(&&*name))?;
-            }
-        }
+        let object = beside_guard(OBJECT, &paths.pins, &SHARED_MAPS, &OWN_MAPS)?;
         let object = object.load()?;
         let pace_all = program(&object, "pace_all")?.attach()?;
         let shaper = Self { paths, object, pace_all, paced: None };

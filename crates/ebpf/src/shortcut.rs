@@ -2,13 +2,13 @@
 //!
 //! Nothing is pinned. The links keep a router's programs and maps alive until the next router replaces them.
 
-use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
-use libbpf_rs::{MapCore, MapHandle, ObjectBuilder};
+use libbpf_rs::ObjectBuilder;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::guard::map::{Map, Opener};
+use crate::flows::FlowTable;
+use crate::guard::map::{Map, opener_of, program_in};
 use crate::guard::records::{Address, records};
 
 pub const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shortcut.bpf.o"));
@@ -84,16 +84,11 @@ pub struct Programs {
 
 impl Programs {
     /// Conntrack must be loaded.
-    pub fn load() -> libbpf_rs::Result<Self> {
-        let object = ObjectBuilder::default().open_memory(OBJECT)?.load()?;
-        let program = |name| {
-            let program = object.progs().find(|program| program.name() == name);
-            program.ok_or(io::ErrorKind::NotFound)?.as_fd().try_clone_to_owned()
-        };
-        let maps: Opener<'_> = &|name, _| {
-            let map = object.maps().find(|map| map.name() == name).ok_or(io::ErrorKind::NotFound)?;
-            Ok(Box::new(MapHandle::try_from(&map).map_err(io::Error::other)?))
-        };
+    pub fn load(flows: Option<&FlowTable>) -> libbpf_rs::Result<Self> {
+        let mut object = ObjectBuilder::default().open_memory(OBJECT)?;
+        FlowTable::lend(flows, &mut object)?;
+        let object = object.load()?;
+        let (program, maps) = (|name| program_in(&object, name), &opener_of(&object));
         Ok(Self {
             on_pod: [program("from_pod")?, program("to_pod")?],
             on_uplink: [program("from_uplink")?, program("to_uplink")?],

@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod budget;
+pub mod flow;
 pub mod limits;
 pub mod linux;
 pub mod paths;

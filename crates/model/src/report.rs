@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +31,78 @@ pub enum Question {
     /// Asked of the server's node, and answered by a [`ServerSide`], or null if no pod has the address.
     #[serde(rename = "arrival")]
     ServerSide { client: IpAddr, server: SocketAddr, protocol: Protocol },
+    /// Answered by a [`Page`](crate::flow::Page) of what came after the cursor, or with none of all that is known.
+    Flows { pods: Filter, cursor: Option<u64> },
+    /// Answered by a list of [`Traffic`](crate::flow::Traffic).
+    Traffic(Filter),
+    /// Answered by [`Packets`](crate::flow::Packets). With no session, it begins one.
+    Capture { pod: Filter, session: Option<u64>, ends: bool },
+    /// Answered by a string.
+    KeeperLog,
+}
+
+/// The group and version under which the API server takes questions.
+pub const API: &str = "hostlane.io/v1";
+
+/// What RBAC must allow for a question.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resource {
+    Router,
+    Flow,
+    Capture,
+    Drain,
+}
+
+impl Resource {
+    pub const ALL: [Self; 4] = [Self::Router, Self::Flow, Self::Capture, Self::Drain];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Router => "routers",
+            Self::Flow => "flows",
+            Self::Capture => "captures",
+            Self::Drain => "drains",
+        }
+    }
+
+    /// Whether its verb is `create`, and not `get`.
+    pub fn acts(self) -> bool {
+        matches!(self, Self::Capture | Self::Drain)
+    }
+}
+
+impl Question {
+    pub fn resource(&self) -> Resource {
+        match self {
+            Self::Status | Self::Check | Self::KeeperLog => Resource::Router,
+            Self::Drain { .. } => Resource::Drain,
+            Self::Capture { .. } => Resource::Capture,
+            Self::Pods(_)
+            | Self::Connections(_)
+            | Self::Shortcuts(_)
+            | Self::ClientSide { .. }
+            | Self::ServerSide { .. }
+            | Self::Flows { .. }
+            | Self::Traffic(_) => Resource::Flow,
+        }
+    }
+
+    pub fn pods(&self) -> Option<&Filter> {
+        match self {
+            Self::Status | Self::Check | Self::KeeperLog | Self::ServerSide { .. } => None,
+            Self::Pods(pods) | Self::Connections(pods) | Self::Shortcuts(pods) | Self::Traffic(pods) => {
+                Some(pods)
+            }
+            Self::Drain { pods, .. } | Self::Flows { pods, .. } => Some(pods),
+            Self::ClientSide { pod, .. } | Self::Capture { pod, .. } => Some(pod),
+        }
+    }
+
+    /// Whether rights in that namespace can be enough. Only its router knows whose a server's address is.
+    pub fn is_within(&self, namespace: &str) -> bool {
+        matches!(self, Self::ServerSide { .. })
+            || self.pods().is_some_and(|it| it.namespace.as_deref() == Some(namespace))
+    }
 }
 
 /// On a pod, a namespace or a node: `true` keeps new connections off the lane, whatever the mode.
@@ -39,6 +112,13 @@ pub const DRAINED: &str = "hostlane.io/drained";
 pub struct Filter {
     pub namespace: Option<String>,
     pub name: Option<String>,
+}
+
+impl Filter {
+    pub fn selects(&self, namespace: &str, name: &str) -> bool {
+        self.namespace.as_ref().is_none_or(|own| own == namespace)
+            && self.name.as_ref().is_none_or(|own| own == name)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -164,12 +244,42 @@ pub struct PodStatus {
     pub overlay: PacketBytes,
 }
 
-/// Whole IP packets, which the pod's interface counts too.
+/// Of whole IP packets, as the pod's interface counts them, unless its field says payload.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PacketBytes {
     pub bytes_sent: u64,
     pub bytes_received: u64,
+}
+
+impl PacketBytes {
+    pub fn both_ways(self) -> u64 {
+        self.bytes_sent.saturating_add(self.bytes_received)
+    }
+
+    pub fn since(self, before: Self) -> Self {
+        [
+            self.bytes_sent.saturating_sub(before.bytes_sent),
+            self.bytes_received.saturating_sub(before.bytes_received),
+        ]
+        .into()
+    }
+}
+
+impl From<[u64; 2]> for PacketBytes {
+    fn from([bytes_sent, bytes_received]: [u64; 2]) -> Self {
+        Self { bytes_sent, bytes_received }
+    }
+}
+
+impl AddAssign for PacketBytes {
+    fn add_assign(&mut self, more: Self) {
+        *self = [
+            self.bytes_sent.saturating_add(more.bytes_sent),
+            self.bytes_received.saturating_add(more.bytes_received),
+        ]
+        .into();
+    }
 }
 
 /// One pod's end of a flow that has lately taken the shortcut.
@@ -254,6 +364,9 @@ pub struct Route {
     pub pod: Option<String>,
     /// The node whose router judges ingress.
     pub node: Option<String>,
+    /// Whether the server is in a namespace that the user may not see. Only egress is then judged.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub hidden: bool,
     pub egress: Verdict,
     pub ingress: Option<Verdict>,
     pub allowed: bool,
@@ -295,7 +408,9 @@ pub struct ServerSide {
 impl Route {
     /// Completes the client's half of a route with the server's.
     pub fn complete(&mut self, server_side: Option<ServerSide>) {
-        let obstacle = server_side.as_ref().map_or(Some(Reason::NotAPod), |server_side| server_side.reason);
+        let obstacle = server_side
+            .as_ref()
+            .map_or((!self.hidden).then_some(Reason::NotAPod), |server_side| server_side.reason);
         (self.pod, self.ingress, self.notes) =
             server_side.map(|it| (it.pod, Some(it.ingress), it.notes)).unwrap_or_default();
         self.allowed =

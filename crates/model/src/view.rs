@@ -30,6 +30,8 @@ pub struct Node {
 pub struct LocalPod {
     pub namespace: String,
     pub name: String,
+    /// What it is a replica of, such as `deployment/web`.
+    pub workload: Option<String>,
     /// The policies that select this pod, sorted.
     pub policies: Vec<PolicyName>,
     pub ports: NamedPorts,

@@ -67,6 +67,14 @@ pub struct Config {
     #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
     pub shortcut: bool,
 
+    /// Whether to record the pods' flows.
+    #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
+    pub flows: bool,
+
+    /// Whether to print each of those records too, as a line of JSON.
+    #[arg(long, default_value_t = false, action = clap::ArgAction::Set)]
+    pub flow_log: bool,
+
     /// The TCP ports that companions listen on, as FIRST-LAST.
     #[arg(long, default_value = "61000-64999", value_parser = parse_port_range)]
     pub lane_ports: RangeInclusive<u16>,

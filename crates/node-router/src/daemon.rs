@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use backon::{BackoffBuilder, ExponentialBuilder};
 use hostlane_api::http::Endpoint;
+use hostlane_ebpf::flows::FlowTable;
 use hostlane_model::paths::Paths;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
@@ -19,6 +20,7 @@ use crate::enforce::revoker::Revoker;
 use crate::flows::{self, Flows};
 use crate::inspect::{self, Router};
 use crate::lane::{self, Inputs, Running};
+use crate::recorder::Recorder;
 use crate::runtime::adoption::Adoption;
 use crate::runtime::cni::Cni;
 use crate::runtime::nri::LaneInjector;
@@ -31,6 +33,9 @@ use crate::{install, network, node_api, platform, rollout, tunnel_probe};
 /// After a failed start of the lane: from a second, doubling.
 const LANE_RETRY: ExponentialBuilder =
     ExponentialBuilder::new().with_max_delay(Duration::from_secs(16)).without_max_times();
+
+/// That wait for their turn.
+const QUESTIONS: usize = 128;
 
 /// Runs until SIGTERM.
 pub async fn run(config: Config) -> Result<()> {
@@ -50,9 +55,12 @@ pub async fn run(config: Config) -> Result<()> {
     let ((tasks, mut ended), (publisher, snapshots)) =
         (Tasks::new(), watch::channel(Arc::new(snapshot.clone())));
     let ((updates, mut updated), (changes, mut changed)) = (mpsc::channel(64), mpsc::channel(64));
-    let (controller, (flows, logged)) = (Controller::start(&config, updates, &tasks), Flows::new());
+    let ((asking, asked), (denying, denied)) = (mpsc::channel(QUESTIONS), mpsc::channel(flows::QUEUE_LENGTH));
+    let (controller, (mut flows, logged)) =
+        (Controller::start(&config, updates, asking, &tasks), Flows::new());
+    flows.table = config.flows.then(flow_table).flatten();
     controller.report_sandboxes(&snapshot);
-    tasks.spawn("flow log", flows::write(logged, snapshots.clone(), controller.clone()));
+    tasks.spawn("flow log", flows::write(logged, denying, snapshots.clone(), controller.clone()));
     let shaper = Shaping::default();
     let (meter, mut shaping) = (shaper.meter.clone(), shaper.fault.subscribe());
     let is_addon = config.is_addon();
@@ -88,6 +96,8 @@ pub async fn run(config: Config) -> Result<()> {
         tasks.spawn("tunnel probe", tunnel_probe::run(snapshots.clone(), network.clone(), probed));
     }
     let router = Arc::new(Router {
+        recorder: Recorder::start(inputs.clone(), lane.clone(), denied, &tasks),
+        captures: Default::default(),
         inputs,
         network: network.clone(),
         lane: lane.clone(),
@@ -102,6 +112,7 @@ pub async fn run(config: Config) -> Result<()> {
     tasks.spawn("HTTP", http.serve(inspect::metrics(&router), move || probed.readiness()));
     tasks.spawn("rollout", rollout::run(router.clone(), reckoned));
     tasks.spawn("advice", inspect::advise(router.clone()));
+    tasks.spawn("questions", inspect::serve(router.clone(), asked));
     tasks.spawn("node API", node_api::serve(cni, router).context("opening the node's socket")?);
 
     loop {
@@ -137,6 +148,11 @@ pub async fn run(config: Config) -> Result<()> {
         running.stop().await;
     }
     if is_addon { Ok(()) } else { firewall::hand_over() }
+}
+
+fn flow_table() -> Option<Arc<FlowTable>> {
+    let warn = |error: &_| tracing::warn!(cause = format!("{error:#}"), "this node records no flows");
+    FlowTable::load().inspect_err(warn).ok().map(Arc::new)
 }
 
 /// Tries until the lane starts. Containers get the shim meanwhile too, so that they can join it without a restart.

@@ -1,11 +1,13 @@
-//! The record of what NetworkPolicy denied and revoked on either path, and the counts of the router's other doings.
+//! The log of what policy denied and revoked on either path, and the counts of the router's other doings.
 
 use std::collections::HashMap;
 use std::mem;
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use futures::StreamExt;
+use hostlane_ebpf::flows::FlowTable;
 use hostlane_model::policy::{self, Attempt, Direction, Protocol, Verdict};
 use hostlane_model::reason::Reason;
 use hostlane_model::report::Path;
@@ -27,12 +29,21 @@ const WINDOW: Duration = Duration::from_secs(1);
 const POD_LINES: u32 = 5;
 const NODE_LINES: u32 = 100;
 const POLICIES_SHOWN: usize = 8;
+const DIALS_REMEMBERED: usize = 8192;
+/// More than can be granted between two of the recorder's sweeps.
+pub const QUEUE_LENGTH: usize = 4 * NODE_LINES as usize;
 
+/// The refusal, if there was one, by pod and destination.
+type Dials = HashMap<(SandboxId, SocketAddr), Option<Reason>>;
 type Labels = [(&'static str, &'static str); 2];
 
 /// No call on it blocks.
 #[derive(Clone)]
 pub struct Flows {
+    /// Unless flows are not recorded.
+    pub table: Option<Arc<FlowTable>>,
+    dropped: Counter,
+    last_dials: Arc<Mutex<Dials>>,
     entries: mpsc::Sender<Entry>,
     denials: Arc<Tally>,
     revocations: Arc<Tally>,
@@ -78,22 +89,33 @@ struct Tally {
     budget: Mutex<Budget>,
 }
 
+#[derive(Clone)]
 pub struct Entry {
-    path: Path,
-    sandbox: Arc<Sandbox>,
-    attempt: Attempt,
+    pub time_micros: u64,
+    pub path: Path,
+    pub sandbox: Arc<Sandbox>,
+    pub attempt: Attempt,
+    /// Zero if it is not known.
+    pub client_port: u16,
     peer_name: Option<String>,
     /// How many connections were cut; none for a denial.
-    revoked: Option<usize>,
-    /// Entries of this kind that the rate limit has left out since the previous one.
-    suppressed: u64,
+    pub revoked: Option<usize>,
+    /// The pod's entries of this kind that the rate limit has left out since its previous one.
+    pub suppressed: u64,
+}
+
+pub fn now_micros() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64
 }
 
 impl Flows {
     /// The queue is for [`write`].
     pub fn new() -> (Self, mpsc::Receiver<Entry>) {
-        let (entries, queue) = mpsc::channel(4 * NODE_LINES as usize);
+        let (entries, queue) = mpsc::channel(QUEUE_LENGTH);
         let flows = Self {
+            table: None,
+            dropped: Counter::default(),
+            last_dials: Arc::default(),
             entries,
             denials: Arc::default(),
             revocations: Arc::default(),
@@ -126,6 +148,11 @@ impl Flows {
         let (denials, revocations) = (self.denials.total.clone(), self.revocations.total.clone());
         registry.register("policy_denials", "Connection attempts that NetworkPolicy denied", denials);
         registry.register("policy_revocations", "Live connections that a policy change cut", revocations);
+        registry.register(
+            "flow_records_dropped",
+            "Flows and denials that got no record",
+            self.dropped.clone(),
+        );
         registry.register("dials", "Decisions on a pod's path to a destination", self.dials.clone());
         registry.register("dial_seconds", "How long a decision took", self.dial_seconds.clone());
         registry.register("lane_resets", "Lane connections that hostlane ended", self.resets.clone());
@@ -145,31 +172,51 @@ impl Flows {
         }
     }
 
-    pub fn dialed(&self, refusal: Option<Reason>, took: Duration) {
+    pub fn dialed(&self, dialed: (SandboxId, SocketAddr), refusal: Option<Reason>, took: Duration) {
         self.dials.get_or_create(&dial_labels(refusal)).inc();
         self.dial_seconds.observe(took.as_secs_f64());
+        let mut last = self.last_dials.lock();
+        if last.len() == DIALS_REMEMBERED {
+            last.clear();
+        }
+        last.insert(dialed, refusal);
     }
 
-    pub fn denied(&self, path: Path, sandbox: Arc<Sandbox>, attempt: Attempt, peer_name: Option<String>) {
-        self.submit(&self.denials, Entry { path, sandbox, attempt, peer_name, revoked: None, suppressed: 0 });
+    /// Why the pod's last dial of this destination was refused, if it has lately made one.
+    pub fn last_dial(&self, pod: SandboxId, destination: SocketAddr) -> Option<Option<Reason>> {
+        self.last_dials.lock().get(&(pod, destination)).copied()
+    }
+
+    pub fn records_dropped(&self, count: u64) {
+        self.dropped.inc_by(count);
+    }
+
+    pub fn denied(
+        &self,
+        path: Path,
+        sandbox: Arc<Sandbox>,
+        attempt: Attempt,
+        client_port: u16,
+        peer_name: Option<String>,
+    ) {
+        self.submit(&self.denials, Entry { client_port, peer_name, ..Entry::new(path, sandbox, attempt) });
     }
 
     pub fn revoked(&self, path: Path, sandbox: Arc<Sandbox>, attempt: Attempt, connections: usize) {
-        let revoked = Some(connections);
         self.submit(
             &self.revocations,
-            Entry { path, sandbox, attempt, peer_name: None, revoked, suppressed: 0 },
+            Entry { revoked: Some(connections), ..Entry::new(path, sandbox, attempt) },
         );
     }
 
     fn submit(&self, tally: &Tally, entry: Entry) {
         let labels = policy_labels(entry.path, entry.attempt.direction);
         tally.total.get_or_create(&labels).inc_by(entry.revoked.unwrap_or(1) as u64);
-        let mut budget = tally.budget.lock();
-        if let Some(suppressed) = budget.spend(entry.sandbox.id(), Instant::now())
+        let (mut budget, id) = (tally.budget.lock(), entry.sandbox.id());
+        if let Some(suppressed) = budget.spend(id, Instant::now())
             && self.entries.try_send(Entry { suppressed, ..entry }).is_err()
         {
-            budget.suppressed = suppressed + 1;
+            budget.suppressed.insert(id, suppressed + 1);
         }
     }
 }
@@ -186,22 +233,47 @@ fn cni_labels(is_add: bool, failed: bool) -> Labels {
     [("command", if is_add { "add" } else { "del" }), ("outcome", if failed { "failed" } else { "ok" })]
 }
 
-pub async fn write(queue: mpsc::Receiver<Entry>, snapshots: Snapshots, controller: Controller) {
-    let record = |entry: Entry| entry.record(snapshots.borrow().clone(), &controller);
+/// Logs each entry, and passes it on to the recorder.
+pub async fn write(
+    queue: mpsc::Receiver<Entry>,
+    recorder: mpsc::Sender<Entry>,
+    snapshots: Snapshots,
+    controller: Controller,
+) {
+    let record = |entry: Entry| {
+        let _ = recorder.try_send(entry.clone());
+        entry.record(snapshots.borrow().clone(), &controller)
+    };
     ReceiverStream::new(queue).for_each_concurrent(16, record).await;
 }
 
 impl Entry {
+    fn new(path: Path, sandbox: Arc<Sandbox>, attempt: Attempt) -> Self {
+        let time_micros = now_micros();
+        Self {
+            time_micros,
+            path,
+            sandbox,
+            attempt,
+            client_port: 0,
+            peer_name: None,
+            revoked: None,
+            suppressed: 0,
+        }
+    }
+
     async fn record(self, snapshot: Arc<Snapshot>, controller: &Controller) {
         let Attempt { direction, peer: peer_address, protocol, port } = self.attempt;
         let (denied_by, isolated_by) = match snapshot.judge(&self.sandbox, self.attempt) {
             Verdict::Denied(decider) => (Some(decider.to_string()), None),
             _ => (None, Some(self.isolation(&snapshot))),
         };
-        let local_peer = snapshot.sandbox_at(peer_address).and_then(|peer| peer.pod.clone());
-        let peer = match self.peer_name.or(local_peer.map(|pod| pod.to_string())) {
+        let peer = match self.peer_name {
             Some(name) => Some(name),
-            None => controller.name_of(peer_address).await,
+            None => {
+                let names = controller.identify(&snapshot, [peer_address]).await;
+                names.values().find_map(|name| Some(name.pod()?.full_name()))
+            }
         };
         let pod = self.sandbox.pod.as_ref().map(ToString::to_string);
         let (path, side) = (self.path.label(), direction.label());
@@ -248,23 +320,26 @@ struct Budget {
     opened: Option<Instant>,
     by_pod: HashMap<SandboxId, u32>,
     by_node: u32,
-    suppressed: u64,
+    suppressed: HashMap<SandboxId, u64>,
 }
 
 impl Budget {
-    /// Grants a line, and says how many were refused since the last grant.
+    /// Grants a line, and says how many of the pod's were refused since its last.
     fn spend(&mut self, sandbox: SandboxId, now: Instant) -> Option<u64> {
         if self.opened.is_none_or(|opened| now - opened >= WINDOW) {
-            *self = Self { opened: Some(now), suppressed: self.suppressed, ..Self::default() };
+            // A pod that has gone never comes back for its count.
+            let suppressed =
+                Some(mem::take(&mut self.suppressed)).filter(|all| all.len() < NODE_LINES as usize * 10);
+            *self = Self { opened: Some(now), suppressed: suppressed.unwrap_or_default(), ..Self::default() };
         }
         let by_pod = self.by_pod.entry(sandbox).or_default();
         if *by_pod == POD_LINES || self.by_node == NODE_LINES {
-            self.suppressed += 1;
+            *self.suppressed.entry(sandbox).or_default() += 1;
             return None;
         }
         *by_pod += 1;
         self.by_node += 1;
-        Some(mem::take(&mut self.suppressed))
+        Some(self.suppressed.remove(&sandbox).unwrap_or(0))
     }
 }
 
@@ -276,8 +351,8 @@ mod tests {
     fn a_noisy_pod_does_not_silence_its_neighbour() {
         let (mut budget, now) = (Budget::default(), Instant::now());
         assert_eq!((0..1000).filter_map(|_| budget.spend(SandboxId(1), now)).count(), POD_LINES as usize);
-        assert_eq!(budget.spend(SandboxId(2), now), Some(1000 - u64::from(POD_LINES)));
-        assert_eq!(budget.spend(SandboxId(1), now + WINDOW), Some(0));
+        assert_eq!(budget.spend(SandboxId(2), now), Some(0));
+        assert_eq!(budget.spend(SandboxId(1), now + WINDOW), Some(1000 - u64::from(POD_LINES)));
     }
 
     #[test]

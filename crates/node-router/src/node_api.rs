@@ -53,7 +53,7 @@ impl Node for NodeApi {
 
     async fn inspect(&self, request: Request<Question>) -> Result<Response<Answer>, Status> {
         let json =
-            inspect::answer(self.router.clone(), &request.get_ref().json).await.map_err(unavailable)?;
+            inspect::answer(self.router.clone(), &request.get_ref().json, None).await.map_err(unavailable)?;
         Ok(Response::new(Answer { json }))
     }
 }

@@ -5,8 +5,10 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use hostlane_model::address::NodeIp;
+use hostlane_model::flow::{Party, workload_or_own};
 use hostlane_model::policy::{self, Attempt, Verdict};
 use hostlane_model::reason::Reason;
+use hostlane_model::report;
 use hostlane_model::sandbox::{PodRef, Sandbox, SandboxId};
 use hostlane_model::shared::Shared;
 use hostlane_model::view::{LocalPod, Node, NodeView, Update};
@@ -101,6 +103,12 @@ impl Snapshot {
         self.view.pods.get(&sandbox.pod.as_ref()?.uid)
     }
 
+    pub fn party(&self, sandbox: &Sandbox) -> Option<Arc<Party>> {
+        let PodRef { namespace, name, .. } = sandbox.pod.clone()?;
+        let workload = workload_or_own(self.pod_of(sandbox).and_then(|it| it.workload.as_deref()), &name);
+        Some(Arc::new(Party { namespace, name, workload }))
+    }
+
     /// If the pod is known. cri-dockerd gives only its name, which a predecessor may hold while it stops.
     pub fn uid_of(&self, pod: &PodRef) -> Option<&String> {
         let pods = &self.view.pods;
@@ -120,6 +128,25 @@ impl Snapshot {
     /// On a new connection.
     pub fn judge(&self, sandbox: &Sandbox, attempt: Attempt) -> Verdict<'_> {
         self.ask(policy::judge, sandbox, attempt)
+    }
+
+    /// The verdict on a new connection, with the policies that it comes from.
+    pub fn explain(&self, sandbox: &Sandbox, attempt: Attempt) -> report::Verdict {
+        match self.judge(sandbox, attempt) {
+            Verdict::Open => report::Verdict::Open,
+            Verdict::Allowed(by) => {
+                report::Verdict::Allowed { policy: by.policy.into(), rule: by.rule_name().map(Into::into) }
+            }
+            Verdict::Denied(by) => report::Verdict::Denied {
+                policies: vec![by.policy.into()],
+                rule: by.rule_name().map(Into::into),
+            },
+            Verdict::Isolated => {
+                let pod = self.pod_of(sandbox).into_iter();
+                let isolating = pod.flat_map(|pod| policy::isolating(&self.view, pod, attempt.direction));
+                report::Verdict::Denied { policies: isolating.map(Into::into).collect(), rule: None }
+            }
+        }
     }
 
     /// Whether a connection that is open must end.

@@ -59,6 +59,12 @@ policy:
   # What a denied connection meets: `drop` (it times out) or `reject` (it fails at once).
   denyAction: drop
 
+flows:
+  # Whether routers record flows, for `kubectl hostlane flows` and `top`.
+  enabled: true
+  # Whether they also print each record as a line of JSON, for a log collector.
+  log: false
+
 # Namespaces whose pods may raise the priority (DSCP) of their traffic.
 priorityNamespaces: []
 
@@ -104,6 +110,8 @@ controller:
   port: 9640
   # Health checks and metrics.
   httpPort: 9643
+  # The API server passes the CLI's questions to this port.
+  apiPort: 9644
   minReadySeconds: 0
   resources:
     requests: {cpu: 50m, memory: 64Mi}

@@ -42,11 +42,7 @@ fn the_upstream_suite_passes_with_its_connections_on_the_default_path() {
             assert_eq!(run[run.len() - 1].1, if is_lane { "0" } else { "1" }, "from {name}: {run:?}");
         }
         proved += connections.iter().filter(|it| (it.1 == "0") == is_lane).count();
-        println!(
-            "{name}: {} connections, {} in the pod",
-            connections.len(),
-            connections.iter().filter(|it| it.1 != "0").count()
-        );
     }
+    println!("{proved} TCP connections between pods were on the expected path");
     assert!(proved >= 100, "only {proved} connections were on the expected path");
 }

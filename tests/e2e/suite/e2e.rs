@@ -12,6 +12,7 @@ mod explaining;
 mod families;
 mod faults;
 mod filters;
+mod flows;
 mod hostile;
 mod inspection;
 mod keeper;

@@ -123,6 +123,7 @@ fn pod(pod: Pod) -> Result<view::LocalPod, Malformed> {
     Ok(view::LocalPod {
         namespace: pod.namespace,
         name: pod.name,
+        workload: pod.workload,
         policies,
         ports,
         limits,

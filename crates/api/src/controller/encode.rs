@@ -130,6 +130,7 @@ impl From<&view::LocalPod> for Pod {
             name: pod.name.clone(),
             policies,
             cluster_policies,
+            workload: pod.workload.clone(),
             ports: ports.collect(),
             ineligible: pod.ineligible.map(|reason| reason.label().into()),
             egress_bandwidth: limits.egress_bandwidth,

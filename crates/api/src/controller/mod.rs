@@ -10,3 +10,5 @@ tonic::include_proto!("hostlane.v1.controller");
 
 /// In one report. Further ones are left to kube-proxy.
 pub const MAX_USED_SERVICES: usize = 10_000;
+/// In one call.
+pub const MAX_IDENTIFIED: usize = 1024;

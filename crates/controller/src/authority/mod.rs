@@ -48,14 +48,14 @@ impl Authority {
     }
 
     /// What everyone is to trust.
-    fn bundle(&self) -> String {
+    pub fn bundle(&self) -> String {
         format!("{}{}", self.certificate, self.also_trusted)
     }
 
     /// A replica's own credentials. They need no expiry: the key never leaves its memory.
-    pub fn certify_controller(&self) -> Result<Credentials, rcgen::Error> {
+    pub fn certify_server(&self, name: &str) -> Result<Credentials, rcgen::Error> {
         let key = KeyPair::generate()?;
-        let mut params = leaf(tls::CONTROLLER_NAME.into())?;
+        let mut params = leaf(name.into())?;
         params.extended_key_usages = vec![ServerAuth];
         let certificate = params.signed_by(&key, &self.issuer)?.pem();
         Ok(Credentials { authority: self.bundle(), certificate, key: key.serialize_pem() })

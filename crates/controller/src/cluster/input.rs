@@ -58,6 +58,7 @@ pub struct Pod {
     pub uid: String,
     pub mirrored: Option<Mirrored>,
     pub node: String,
+    pub workload: Option<String>,
     pub labels: Labels,
     pub annotations: Annotations,
     pub ports: NamedPorts,

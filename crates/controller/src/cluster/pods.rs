@@ -5,6 +5,7 @@ use std::iter::once;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use hostlane_model::flow::workload_or_own;
 use hostlane_model::policy::GroupId;
 use hostlane_model::reason::Reason;
 use hostlane_model::view::LocalPod;
@@ -363,6 +364,7 @@ impl Cluster {
         Some(LocalPod {
             namespace: key.namespace.clone(),
             name: key.name.clone(),
+            workload: pod.workload.clone(),
             policies,
             ports: pod.ports.clone(),
             limits,
@@ -373,8 +375,10 @@ impl Cluster {
         })
     }
 
-    pub fn pod_at(&self, address: IpAddr) -> Option<&Key> {
-        Some(&self.pods.at(address)?.key)
+    /// With its workload.
+    pub fn pod_at(&self, address: IpAddr) -> Option<(&Key, String)> {
+        let Entry { key, pod, .. } = self.pods.at(address)?;
+        Some((key, workload_or_own(pod.workload.as_deref(), &key.name)))
     }
 
     /// The pod that a node's router knows by this UID.

@@ -1,7 +1,7 @@
 //! Services and their EndpointSlices, and the backends among which kube-proxy would choose on a node.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use hostlane_model::address::Family;
 use hostlane_model::reason::Reason;
@@ -74,6 +74,7 @@ fn hinted<'a>(
 pub(super) struct Services {
     pub services: HashMap<Key, Service>,
     pub slices: HashMap<Key, EndpointSlice>,
+    by_address: HashMap<IpAddr, Key>,
     slices_of: HashMap<Key, BTreeSet<Key>>,
     pub frontends: HashMap<SocketAddr, Frontend>,
     /// The frontends whose backends differ from node to node.
@@ -149,7 +150,16 @@ impl Cluster {
     pub fn set_service(&mut self, key: Key, service: Option<Service>) {
         let services = &mut self.services;
         let kept: BTreeSet<_> = service.iter().flat_map(addresses).map(|(address, _)| address).collect();
-        for (address, _) in services.services.remove(&key).iter().flat_map(addresses) {
+        let earlier = services.services.remove(&key);
+        for address in earlier.iter().flat_map(|it| &it.cluster_ips) {
+            if services.by_address.get(address) == Some(&key) {
+                services.by_address.remove(address);
+            }
+        }
+        services
+            .by_address
+            .extend(service.iter().flat_map(|it| &it.cluster_ips).map(|it| (*it, key.clone())));
+        for (address, _) in earlier.iter().flat_map(addresses) {
             // Another Service may have been given the address meanwhile.
             let own = services.frontends.get(&address).is_some_and(|frontend| frontend.service == key);
             if own && !kept.contains(&address) {
@@ -194,6 +204,10 @@ impl Cluster {
             services.slices.insert(key, slice);
         }
         BTreeSet::from([old_owner, new_owner]).iter().flatten().for_each(|owner| self.refresh_service(owner));
+    }
+
+    pub fn service_with(&self, cluster_ip: IpAddr) -> Option<&Key> {
+        self.services.by_address.get(&cluster_ip)
     }
 
     /// Every endpoint of a Service, ready or not, each with `port`.

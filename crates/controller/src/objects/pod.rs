@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::addresses::address;
-use super::{Allowances, Identity, Object, Tags, labels, port_number, protocol};
+use super::{Allowances, Identity, Object, Owner, Tags, labels, port_number, protocol};
 use crate::cluster::input::{self, Key, Mirrored};
 use crate::cluster::{Cluster, Kind};
 
@@ -102,6 +102,7 @@ impl Object for Pod {
         let Some(node) = spec.node_name.clone().filter(|node| has_network && !node.is_empty()) else {
             return Ok(None);
         };
+        let workload = workload(&metadata);
         let (ports, mut annotations) = (named_ports(&spec), metadata.annotations.unwrap_or_default());
         ensure!(
             ports.values().flatten().count() <= MAX_NAMED_PORTS,
@@ -119,8 +120,31 @@ impl Object for Pod {
             stopping: metadata.deletion_grace_period_seconds > Some(SHORT_GRACE),
             ports,
             node,
+            workload,
         }))
     }
+}
+
+/// By the names that Deployments and CronJobs give what they make, which spares watching those.
+fn workload(Tags { owner_references, labels, .. }: &Tags) -> Option<String> {
+    let Owner { kind, name, .. } =
+        owner_references.iter().flatten().find(|it| it.controller == Some(true))?;
+    let hash = labels.as_ref().and_then(|all| all.get("pod-template-hash"));
+    // A CronJob's Job ends in its minute since 1970.
+    let is_minute = |text: &str| text.len() == 8 && text.bytes().all(|it| it.is_ascii_digit());
+    let (kind, name) = match (kind.as_str(), name.rsplit_once('-')) {
+        ("Node", _) => return None,
+        ("ReplicaSet", Some((stem, end))) if hash.is_some_and(|hash| hash == end) => ("Deployment", stem),
+        ("Job", Some((stem, end))) if is_minute(end) => ("CronJob", stem),
+        (kind, _) => (kind, name.as_str()),
+    };
+    // Whoever makes a pod can write anything there.
+    let plain = |text: &str| {
+        String::from_iter(
+            text.chars().filter(|it| it.is_ascii_alphanumeric() || "-.".contains(*it)).take(253),
+        )
+    };
+    Some(format!("{}/{}", plain(kind).to_lowercase(), plain(name)))
 }
 
 fn named_ports(spec: &PodSpec) -> NamedPorts {

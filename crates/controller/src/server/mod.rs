@@ -10,31 +10,35 @@ use futures::{StreamExt, TryStreamExt};
 use hostlane_api::address;
 use hostlane_api::controller::controller_server::{Controller, ControllerServer};
 use hostlane_api::controller::{
-    Address, Certificate, Chunk, Done, EnrolRequest, Event, MAX_USED_SERVICES, Name, Sandboxes, Subscription,
-    endpoint,
+    Addresses, Answer, Certificate, Chunk, Done, EnrolRequest, Event, Identities, Identity, MAX_IDENTIFIED,
+    MAX_USED_SERVICES, Question, Sandboxes, Subscription, endpoint,
 };
 use hostlane_api::listener::Listener;
-use hostlane_api::tls::caller_node;
+use hostlane_api::tls::{CONTROLLER_NAME, caller_node};
 use hostlane_model::budget::Budget;
 pub use tokens::Reviewer;
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::api::relay::Relay;
 use crate::authority::Authority;
 use crate::budgets::Budgets;
 use crate::cluster::Report;
+use crate::cluster::input::Key;
 use crate::events::Recorder;
 use crate::hub::{SharedHub, StreamId};
 
 /// Room for the report of a node with 4,000 dual-stack pods, which use as many Services as it may.
 const MAX_MESSAGE_BYTES: usize = 768 << 10;
+const MAX_ANSWER_BYTES: usize = 64 << 20;
 const MAX_TOKEN_BYTES: usize = 16 << 10;
-const MAX_STREAMS_PER_CONNECTION: u32 = 64;
+const MAX_STREAMS_PER_CONNECTION: u32 = 128;
 const KEEPALIVE: Duration = Duration::from_secs(10);
 
 /// Anyone may try to enrol, and each try costs the API server a TokenReview.
 const ENROLMENTS_PER_ADDRESS: Budget = Budget::new(20, Duration::from_secs(1));
 const SNAPSHOTS_PER_NODE: Budget = Budget::new(20, Duration::from_secs(1));
 const EVENTS_PER_NODE: Budget = Budget::new(200, Duration::from_millis(200));
+const LOOKUPS_PER_NODE: Budget = Budget::new(500, Duration::from_millis(5));
 const REPORTS_PER_NODE: Budget = Budget::new(500, REPORT_INTERVAL);
 const REPORT_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -45,11 +49,12 @@ pub struct Server {
     /// The user name of the routers' ServiceAccount.
     pub router_user: String,
     pub recorder: Recorder,
+    pub relay: Relay,
 }
 
 impl Server {
     pub async fn serve(self, listener: &mut Listener) -> anyhow::Result<()> {
-        let tls = self.authority.certify_controller()?.server_config().client_auth_optional(true);
+        let tls = self.authority.certify_server(CONTROLLER_NAME)?.server_config().client_auth_optional(true);
         let service = ControllerServer::new(Service { server: self, budgets: Budgets::default() });
         tonic::transport::Server::builder()
             .tls_config(tls)?
@@ -93,6 +98,7 @@ impl Drop for OnEnd {
 #[tonic::async_trait]
 impl Controller for Service {
     type WatchStream = BoxStream<'static, Result<Chunk, Status>>;
+    type AskStream = BoxStream<'static, Result<Question, Status>>;
 
     async fn enrol(&self, request: Request<EnrolRequest>) -> Result<Response<Certificate>, Status> {
         let caller = request.remote_addr().map(|caller| caller.ip().to_string()).unwrap_or_default();
@@ -164,11 +170,46 @@ impl Controller for Service {
         Ok(Response::new(Done {}))
     }
 
-    async fn identify(&self, request: Request<Address>) -> Result<Response<Name>, Status> {
-        caller_node(&request)?;
-        let address = address::decode(&request.get_ref().address)?;
-        let pod = self.server.hub.lock().cluster().pod_at(address).map(ToString::to_string);
-        Ok(Response::new(Name { pod }))
+    async fn identify_all(&self, request: Request<Addresses>) -> Result<Response<Identities>, Status> {
+        self.spend("lookups", &caller_node(&request)?, LOOKUPS_PER_NODE)?;
+        let hub = self.server.hub.lock();
+        let identities = request.get_ref().addresses.iter().take(MAX_IDENTIFIED).map(|bytes| {
+            let (address, cluster) = (address::decode(bytes)?, hub.cluster());
+            let pod = cluster.pod_at(address).map(|(key, workload)| (key, Some(workload)));
+            let found = pod.or_else(|| Some((cluster.service_with(address)?, None)));
+            let identity = |(key, workload): (&Key, _)| Identity {
+                namespace: key.namespace.clone(),
+                name: key.name.clone(),
+                workload,
+            };
+            Ok(found.map(identity).unwrap_or_default())
+        });
+        Ok(Response::new(Identities { identities: identities.collect::<Result<_, Status>>()? }))
+    }
+
+    async fn ask(&self, request: Request<Subscription>) -> Result<Response<Self::AskStream>, Status> {
+        let mut questions = self.server.relay.connect(caller_node(&request)?);
+        Ok(Response::new(stream::poll_fn(move |context| questions.poll_recv(context)).map(Ok).boxed()))
+    }
+
+    async fn reply(&self, request: Request<Streaming<Answer>>) -> Result<Response<Done>, Status> {
+        let (node, mut parts) = (caller_node(&request)?, request.into_inner());
+        let Answer { id, has_failed, part: mut text } = parts.message().await?.unwrap_or_default();
+        let reply =
+            self.server.relay.claim(&node, id).ok_or_else(|| Status::not_found("nobody waits for it"))?;
+        while let Some(Answer { part, .. }) =
+            parts.message().await?.filter(|_| text.len() <= MAX_ANSWER_BYTES)
+        {
+            text.extend(part);
+        }
+        let _ = reply.send(match has_failed {
+            _ if text.len() > MAX_ANSWER_BYTES => {
+                Err("the answer is over 64 MiB; ask about fewer pods".into())
+            }
+            true => Err(String::from_utf8_lossy(&text).into()),
+            false => Ok(text),
+        });
+        Ok(Response::new(Done {}))
     }
 }
 

@@ -36,7 +36,7 @@ fn a_reported_pod_is_in_other_nodes_groups_before_its_status_says_so() {
     assert!(!world.admits("x/server", ADDRESS), "the pod is not known yet");
     world.apply([starting("x/friend")]);
     assert!(world.admits("x/server", ADDRESS));
-    assert_eq!(world.hub.cluster().pod_at(ip(ADDRESS)).unwrap().to_string(), "x/friend");
+    assert_eq!(world.hub.cluster().pod_at(ip(ADDRESS)).unwrap().0.to_string(), "x/friend");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The controller from Kubernetes' objects to the routers' views and verdicts, with no cluster.
 
 mod addresses;
+mod api;
 mod naive;
 mod parsers;
 mod policy;

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use futures::StreamExt;
 use hostlane_api::controller::controller_client::ControllerClient;
-use hostlane_api::controller::{Address, Assembler, EnrolRequest, Event, Sandbox, Sandboxes, Subscription};
+use hostlane_api::controller::{Addresses, Assembler, EnrolRequest, Event, Sandbox, Sandboxes, Subscription};
 use hostlane_api::listener::Listener;
 use hostlane_api::tls::{Credentials, enrolment_config};
 use hostlane_controller::authority::Authority;
@@ -65,8 +65,14 @@ impl Running {
         });
         let running = Self { endpoint, authority: authority.certificate().into(), events, watches };
         let (hub, authority) = (Arc::new(Mutex::new(world.hub)), Arc::new(authority));
-        let server =
-            Server { hub, authority, reviewer: Box::new(Credulous), router_user: "router".into(), recorder };
+        let server = Server {
+            relay: Default::default(),
+            hub,
+            authority,
+            reviewer: Box::new(Credulous),
+            router_user: "router".into(),
+            recorder,
+        };
         tokio::spawn(async move { server.serve(&mut listener).await });
         running
     }
@@ -110,8 +116,10 @@ async fn a_router_gets_its_own_view_and_then_what_another_node_reports() {
     assert!(
         matches!(&next().await.changes[..], [Change::Members { added, .. }] if added[0].address == ip("10.0.1.7"))
     );
-    let name = router.identify(Address { address: vec![10, 0, 1, 7] }).await.unwrap().into_inner().pod;
-    assert_eq!(name.as_deref(), Some("y/b"));
+    let addresses = Addresses { addresses: vec![vec![10, 0, 1, 7], vec![10, 0, 1, 8]] };
+    let found = router.identify_all(addresses).await.unwrap().into_inner().identities;
+    let found = Vec::from_iter(found.iter().map(|it| (&*it.namespace, &*it.name, it.workload.as_deref())));
+    assert_eq!(found, [("y", "b", Some("pod/b")), ("", "", None)]);
 }
 
 #[tokio::test]
@@ -146,7 +154,7 @@ async fn nothing_is_told_without_a_certificate_from_this_authority() {
     let (running, elsewhere) = (Running::start().await, Running::start().await);
     let mut anonymous = running.client(enrolment_config(&running.authority));
     assert_eq!(anonymous.watch(Subscription {}).await.unwrap_err().code(), Code::Unauthenticated);
-    assert_eq!(anonymous.identify(Address::default()).await.unwrap_err().code(), Code::Unauthenticated);
+    assert_eq!(anonymous.identify_all(Addresses::default()).await.unwrap_err().code(), Code::Unauthenticated);
     let foreign =
         Credentials { authority: running.authority.clone(), ..elsewhere.enrol(token("n0")).await.unwrap() };
     assert!(running.client(foreign.controller_config()).watch(Subscription {}).await.is_err());

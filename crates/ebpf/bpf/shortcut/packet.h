@@ -131,9 +131,14 @@ static __always_inline struct tuple reversed(struct tuple *tuple)
 			       tuple->ipv6 };
 }
 
+static __always_inline __u32 transport_header_size(struct packet *packet)
+{
+	return packet->tuple.protocol == IPPROTO_TCP ? (packet->tcp.length >> 4) * 4 : sizeof(struct udphdr);
+}
+
 // The length on the wire: of the packet, or of each one that it will be cut into.
 static __always_inline __u32 segment_length(struct __sk_buff *skb, struct packet *packet)
 {
-	__u32 transport = packet->tuple.protocol == IPPROTO_TCP ? (packet->tcp.length >> 4) * 4 : sizeof(struct udphdr);
+	__u32 transport = transport_header_size(packet);
 	return skb->gso_size ? ip_header_size(packet->tuple.ipv6) + transport + skb->gso_size : skb->len - packet->offset;
 }

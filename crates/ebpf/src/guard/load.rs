@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 
 use hostlane_kernel::host::GuardPaths;
-use libbpf_rs::{Link, Object, ObjectBuilder, ProgramMut, ProgramType, libbpf_sys};
+use libbpf_rs::{Link, Object, ObjectBuilder, OpenObject, ProgramMut, ProgramType, libbpf_sys};
 
 use super::boundary::checked;
 use super::{Guard, map_path, program_path};
@@ -78,4 +78,29 @@ pub(crate) fn attach(program: &ProgramMut<'_>, cgroup: &Path, pin: &Path) -> lib
         link.unpin()?;
     }
     program.attach_cgroup(File::open(cgroup)?.as_raw_fd())?.pin(pin)
+}
+
+/// Opens an object that declares all of the guard's maps. It gets the `shared` ones, makes its `own`, and has no others.
+pub(crate) fn beside_guard(
+    object: &[u8],
+    pins: &Path,
+    shared: &[&str],
+    own: &[&str],
+) -> libbpf_rs::Result<OpenObject> {
+    let mut object = ObjectBuilder::default().open_memory(object)?;
+    for mut map in object.maps_mut() {
+        let name = map.name().to_string_lossy().into_owned();
+        if shared.contains(&&*name) {
+            map.set_pin_path(map_path(pins, &name))?;
+        } else if !name.contains('.') {
+            map.set_autocreate(own.contains(&&*name))?;
+        }
+    }
+    Ok(object)
+}
+
+/// For as long as the links are kept.
+pub(crate) fn attach_all(object: &Object, cgroup: &Path) -> libbpf_rs::Result<Vec<Link>> {
+    let cgroup = File::open(cgroup)?;
+    object.progs_mut().map(|program| program.attach_cgroup(cgroup.as_raw_fd())).collect()
 }

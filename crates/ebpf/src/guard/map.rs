@@ -2,8 +2,9 @@
 
 use std::io;
 use std::marker::PhantomData;
+use std::os::fd::{AsFd, OwnedFd};
 
-use libbpf_rs::{MapCore, MapFlags, MapHandle};
+use libbpf_rs::{MapCore, MapFlags, MapHandle, Object};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// Plain bytes with no padding, as the kernel copies them.
@@ -38,6 +39,24 @@ impl Store for MapHandle {
 
 /// Opens a map by its name, and the sizes of its keys and values.
 pub type Opener<'a> = &'a dyn Fn(&str, [usize; 2]) -> io::Result<Box<dyn Store>>;
+
+pub(crate) fn handle_in(object: &Object, name: &str) -> io::Result<MapHandle> {
+    let map = object.maps().find(|map| map.name() == name).ok_or(io::ErrorKind::NotFound)?;
+    MapHandle::try_from(&map).map_err(io::Error::other)
+}
+
+pub(crate) fn opener_of(object: &Object) -> impl Fn(&str, [usize; 2]) -> io::Result<Box<dyn Store>> {
+    |name, _| Ok(Box::new(handle_in(object, name)?))
+}
+
+pub(crate) fn program_in(object: &Object, name: &str) -> io::Result<OwnedFd> {
+    object
+        .progs()
+        .find(|program| program.name() == name)
+        .ok_or(io::ErrorKind::NotFound)?
+        .as_fd()
+        .try_clone_to_owned()
+}
 
 pub struct Map<K, V>(Box<dyn Store>, PhantomData<fn(K) -> V>);
 

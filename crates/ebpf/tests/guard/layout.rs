@@ -61,3 +61,19 @@ fn every_field_lies_where_the_shortcut_has_it() {
         usage Usage: sent received;
     }
 }
+
+#[test]
+fn every_field_lies_where_the_flow_table_and_a_capture_have_it() {
+    use hostlane_ebpf::capture::{self, Capture};
+    use hostlane_ebpf::flows::{self, Flow, FlowKey, Losses};
+    compare! {
+        flows::OBJECT;
+        flow_key FlowKey: owner peer local_port peer_port protocol;
+        flow Flow: began ended bytes next_sequence backend backend_port is_server is_established took_shortcut has_finished reserved;
+        losses Losses: flows bytes;
+    }
+    compare! {
+        capture::OBJECT;
+        capture Capture: sandbox dropped;
+    }
+}

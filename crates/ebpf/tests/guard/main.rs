@@ -8,6 +8,7 @@ mod admission;
 mod boundary;
 mod calls;
 mod connections;
+mod flows;
 mod isolation;
 mod layout;
 mod rig;

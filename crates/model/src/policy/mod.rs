@@ -135,6 +135,15 @@ pub struct Decider<'view> {
 pub type NamedPorts = BTreeMap<String, Vec<(Protocol, u16)>>;
 
 impl Protocol {
+    /// In an IP header.
+    pub fn number(self) -> u8 {
+        match self {
+            Self::Tcp => 6,
+            Self::Udp => 17,
+            Self::Sctp => 132,
+        }
+    }
+
     pub fn label(self) -> &'static str {
         match self {
             Self::Tcp => "tcp",

@@ -3,11 +3,12 @@
 mod enrolment;
 mod events;
 mod names;
+mod questions;
 mod reports;
 mod services;
 mod updates;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -27,6 +28,8 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use tokio::sync::{mpsc, watch};
 use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 
+pub use self::names::Name;
+pub use self::questions::Asked;
 use crate::config::Config;
 use crate::snapshot::{Snapshot, Snapshots};
 use crate::tasks::Tasks;
@@ -63,8 +66,13 @@ struct Shared {
 
 impl Controller {
     /// Enrols, and sends each whole update to `updates`, beginning with a snapshot on every connection.
-    /// `None` says that the controller has been away for too long to trust the Services.
-    pub fn start(config: &Config, updates: mpsc::Sender<Option<Update>>, tasks: &Tasks) -> Self {
+    /// `None` says that the controller has been away for too long to trust the Services. The CLI's questions go to `asked`.
+    pub fn start(
+        config: &Config,
+        updates: mpsc::Sender<Option<Update>>,
+        asked: mpsc::Sender<Asked>,
+        tasks: &Tasks,
+    ) -> Self {
         let (events, queued_events) = events::Outbox::new();
         let shared = Arc::new(Shared {
             service: SocketAddr::new(config.controller_host, config.controller_port),
@@ -82,7 +90,7 @@ impl Controller {
         let cache = Paths::default().run.join("credentials.json");
         tasks.spawn("enrolment", enrolment::keep_enrolled(shared.clone(), config.clone(), cache));
         tasks.spawn("updates", updates::follow(shared.clone(), updates));
-        tasks.spawn("reports", reports::tell_every_replica(shared.clone()));
+        tasks.spawn("reports", reports::tell_every_replica(shared.clone(), asked));
         tasks.spawn("events", events::deliver(shared.clone(), queued_events));
         Self(shared)
     }
@@ -107,32 +115,26 @@ impl Controller {
         replace_if_changed(&self.0.sandboxes, Some(report));
     }
 
-    /// Has the controller send these Services for as long as their pods run, and waits for those that are missing.
+    /// Has the controller send this Service for as long as the pod runs, and waits if it is missing.
     /// An address that is no Service's is ignored.
-    pub async fn fetch_services(
+    pub async fn fetch_service(
         &self,
         mut snapshots: Snapshots,
-        wanted: impl IntoIterator<Item = (SandboxId, SocketAddr)>,
+        (pod, at): (SandboxId, SocketAddr),
         patience: Duration,
     ) {
         let is_missing =
-            |it: &Snapshot, at: &SocketAddr| it.view.services.get(at) == Some(&ServicePort::UNFETCHED);
-        let mut missing = Vec::new();
+            |it: &Snapshot| it.view.services.get(&at).map(|port| *port == ServicePort::UNFETCHED);
         {
-            let snapshot = snapshots.borrow().clone();
-            let mut used = self.0.used.lock();
-            for (pod, at) in wanted.into_iter().filter(|(_, at)| snapshot.view.services.contains_key(at)) {
-                missing.extend((used.add(pod, at) && is_missing(&snapshot, &at)).then_some(at));
-            }
-            if missing.is_empty() {
+            let (is_missing, mut used) = (is_missing(&snapshots.borrow()), self.0.used.lock());
+            if !is_missing.is_some_and(|is_missing| used.add(pod, at) && is_missing) {
                 return;
             }
             self.0
                 .sandboxes
                 .send_modify(|report| report.iter_mut().for_each(|it| it.used_services = used.list()));
         }
-        let arrived = snapshots.wait_for(|snapshot| !missing.iter().any(|at| is_missing(snapshot, at)));
-        let _ = tokio::time::timeout(patience, arrived).await;
+        let _ = tokio::time::timeout(patience, snapshots.wait_for(|it| is_missing(it) != Some(true))).await;
     }
 
     /// Raises a Kubernetes Event on a pod, unless there have been too many. `reason` is in UpperCamelCase.
@@ -140,10 +142,20 @@ impl Controller {
         self.0.events.push(pod, warning, reason, message);
     }
 
-    /// `namespace/name` of the pod that had `address` within the last seconds: for people, not verdicts.
-    pub async fn name_of(&self, address: IpAddr) -> Option<String> {
+    /// The pods and Services that had these addresses within the last seconds: for people, not verdicts.
+    pub async fn identify(
+        &self,
+        snapshot: &Snapshot,
+        addresses: impl IntoIterator<Item = IpAddr>,
+    ) -> HashMap<IpAddr, Name> {
+        let (mut remote, mut names) = (BTreeSet::from_iter(addresses), HashMap::new());
+        for sandbox in snapshot.sandboxes.values() {
+            let own = sandbox.addresses.iter().filter(|own| remote.remove(&own.0));
+            names.extend(own.filter_map(|own| Some((own.0, Name::Pod(snapshot.party(sandbox)?)))));
+        }
         let client = self.0.client.borrow().clone();
-        self.0.names.look_up(address, client).await
+        names.extend(self.0.names.look_up(remote, client).await);
+        names
     }
 
     pub fn connected(&self) -> bool {

@@ -58,6 +58,35 @@ struct Forbidden {
 
 pub struct OverlaySockets(pub Flows);
 
+/// Asks conntrack what kube-proxy has made of a connection.
+pub struct Translations(Netlink);
+
+impl Translations {
+    pub fn open() -> io::Result<Self> {
+        Netlink::open(NETLINK_NETFILTER).map(Self)
+    }
+
+    pub fn backend(&self, protocol: Protocol, client: SocketAddr, dialed: SocketAddr) -> Option<SocketAddr> {
+        let addresses = vec![IPTuple::SourceAddress(client.ip()), IPTuple::DestinationAddress(dialed.ip())];
+        let number = ProtoTuple::Protocol(protocol.number().into());
+        let ports =
+            vec![number, ProtoTuple::SourcePort(client.port()), ProtoTuple::DestinationPort(dialed.port())];
+        let entry = vec![ConntrackAttribute::CtaTupleOrig(vec![Tuple::Ip(addresses), Tuple::Proto(ports)])];
+        let mut backend = None;
+        let request = netfilter_request(family_of(client), ConntrackMessage::Get(entry), NLM_F_ACK);
+        let asked = self.0.call(&request, |message: NetfilterMessage| {
+            if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = message.inner {
+                backend = find!(attributes, ConntrackAttribute::CtaTupleReply).and_then(|it| Ends::of(it));
+            }
+        });
+        Some(asked.ok().and(backend)?.local)
+    }
+}
+
+fn family_of(address: SocketAddr) -> NetfilterProtoFamily {
+    if address.is_ipv4() { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 }
+}
+
 impl Sockets for OverlaySockets {
     type Cause = ();
     const NAME: &str = "overlay revoker";
@@ -178,8 +207,7 @@ impl Flow {
     }
 
     fn forget(&self, conntrack: &Netlink) -> io::Result<()> {
-        let family =
-            if self.client.local.is_ipv4() { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
+        let family = family_of(self.client.local);
         let entry = ConntrackMessage::Delete(vec![ConntrackAttribute::CtaTupleOrig(self.original.clone())]);
         match conntrack.call(&netfilter_request(family, entry, NLM_F_ACK), drop::<NetfilterMessage>) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),

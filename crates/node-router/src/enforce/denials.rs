@@ -45,15 +45,17 @@ async fn listen(snapshots: &Snapshots, flows: &Flows) -> io::Result<()> {
     loop {
         datagram.clear();
         socket.recv_buf(&mut datagram).await?;
-        for (id, attempt) in netlink::messages(&datagram).filter_map(netlink::parse).filter_map(denial) {
+        for (id, (attempt, client_port)) in
+            netlink::messages(&datagram).filter_map(netlink::parse).filter_map(denial)
+        {
             if let Some(sandbox) = snapshots.borrow().sandboxes.get(&id) {
-                flows.denied(Path::Overlay, sandbox.clone(), attempt, None);
+                flows.denied(Path::Overlay, sandbox.clone(), attempt, client_port, None);
             }
         }
     }
 }
 
-fn denial(message: NetfilterMessage) -> Option<(SandboxId, Attempt)> {
+fn denial(message: NetfilterMessage) -> Option<(SandboxId, (Attempt, u16))> {
     let NetfilterMessageInner::ULog(ULogMessage::Packet(attributes)) = message.inner else { return None };
     let (label, id) = find!(attributes, PacketNla::Prefix)?.to_str().ok()?.split_once(' ')?;
     let direction = Direction::BOTH.into_iter().find(|side| side.label() == label)?;
@@ -61,8 +63,8 @@ fn denial(message: NetfilterMessage) -> Option<(SandboxId, Attempt)> {
     Some((SandboxId(u64::from_str_radix(id, 16).ok()?), attempt))
 }
 
-/// Reads the first packet of a connection, which the firewall sees after DNAT and before SNAT.
-fn attempt(direction: Direction, packet: &[u8]) -> Option<Attempt> {
+/// Reads the first packet of a connection, which the firewall sees after DNAT and before SNAT. Also gives its source port.
+fn attempt(direction: Direction, packet: &[u8]) -> Option<(Attempt, u16)> {
     fn at<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
         bytes.get(offset..)?.first_chunk().copied()
     }
@@ -83,9 +85,10 @@ fn attempt(direction: Direction, packet: &[u8]) -> Option<Attempt> {
         libc::IPPROTO_SCTP => Some(Protocol::Sctp),
         _ => None,
     };
-    let port = protocol.and(at(packet, header + 2)).map_or(0, u16::from_be_bytes);
+    let [client_port, port] =
+        [0, 2].map(|it| protocol.and(at(packet, header + it)).map_or(0, u16::from_be_bytes));
     let peer = if direction == Direction::Ingress { source } else { destination };
-    Some(Attempt { direction, peer, protocol, port })
+    Some((Attempt { direction, peer, protocol, port }, client_port))
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Enforcing NetworkPolicy: the overlay's firewall, and ending forbidden connections on both paths.
 
-mod conntrack;
+pub mod conntrack;
 mod denials;
 mod failsafe;
 pub mod firewall;

@@ -1,47 +1,46 @@
 //! Pods' TCP connections on both paths, and their flows on the shortcut, as the kernel lists them.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
-use futures::{StreamExt, stream};
 use hostlane_ebpf::guard::{self, LaneSocket, records};
 use hostlane_kernel::diag::{SocketDiag, TcpConnection};
 use hostlane_kernel::{host, netns};
 use hostlane_model::report::{Connection, Filter, Path, Role, ShortcutFlow};
-use hostlane_model::sandbox::PodRef;
-use hostlane_model::service::ServicePort;
-use tokio::runtime::Handle;
+use hostlane_model::sandbox::{PodRef, Sandbox};
 
 use super::router::{Router, selected};
+use crate::controller_client::Name;
 use crate::shortcut::Flow;
 use crate::snapshot::Snapshot;
 
-const CONCURRENT_LOOKUPS: usize = 32;
-
-pub fn list(router: &Router, filter: &Filter) -> io::Result<Vec<Connection>> {
-    let snapshot = &*router.snapshot();
-    let mut connections = from_kernel(snapshot, filter)?;
-    let names = names_of(router, snapshot, connections.iter().map(|it| it.peer.ip()).collect());
-    let dialed =
-        connections.iter().filter_map(|it| Some((snapshot.sandbox_at(it.local.ip())?.id(), it.peer)));
-    let services = &router.with_services(dialed).view.services;
-    for connection in &mut connections {
-        connection.peer_pod = names[&connection.peer.ip()].clone();
-        connection.service =
-            connection.service.take().or(services.get(&connection.peer).and_then(ServicePort::known_name));
-    }
-    Ok(connections)
+/// `scope` is the only namespace whose pods may be named, as it is in all that follow.
+pub fn list(router: &Router, filter: &Filter, scope: Option<&str>) -> io::Result<Vec<Connection>> {
+    let snapshot = router.snapshot();
+    let connections = from_kernel(&snapshot, filter)?;
+    let names = router.identify(connections.iter().flat_map(|(_, shown, it)| [shown.ip(), it.peer.ip()]));
+    let complete = |(_, shown, it): (_, SocketAddr, Connection)| {
+        let peer_pod = pod_name(&names, it.peer, scope);
+        let service = names.get(&shown.ip()).and_then(Name::service).map(ToString::to_string);
+        let service = service.or_else(|| snapshot.view.services.get(&shown)?.known_name());
+        match peer_pod.is_none() && scope.is_some() {
+            true => Connection { peer: shown, node_peer: None, service, ..it },
+            false => Connection { peer_pod, service, ..it },
+        }
+    };
+    Ok(connections.into_iter().map(complete).collect())
 }
 
-pub fn on_shortcut(router: &Router, filter: &Filter) -> Vec<ShortcutFlow> {
+pub fn on_shortcut(router: &Router, filter: &Filter, scope: Option<&str>) -> Vec<ShortcutFlow> {
     let (snapshot, mut flows) = (&*router.snapshot(), router.network.shortcut.flows());
     let pods: BTreeMap<_, _> = selected(snapshot, filter).map(|(it, pod)| (it.id(), pod)).collect();
     flows.retain(|flow, _| pods.contains_key(&flow.sandbox));
-    let names = names_of(router, snapshot, flows.keys().map(|flow| flow.peer.ip()).collect());
+    let names = router.identify(flows.keys().map(|flow| flow.peer.ip()));
     let describe = |(Flow { sandbox, protocol, local, peer }, usage)| {
         let PodRef { namespace, name: pod, .. } = pods[&sandbox].clone();
-        let (node, peer_pod) = (snapshot.node_name.clone(), names[&peer.ip()].clone());
+        let (node, peer_pod) = (snapshot.node_name.clone(), pod_name(&names, peer, scope));
         ShortcutFlow { namespace, pod, node, protocol, local, peer, peer_pod, usage }
     };
     flows.into_iter().map(describe).collect()
@@ -54,32 +53,29 @@ pub fn lane_connections() -> io::Result<Vec<LaneSocket>> {
     Ok(sockets)
 }
 
-fn names_of(
-    router: &Router,
-    snapshot: &Snapshot,
-    peers: BTreeSet<IpAddr>,
-) -> HashMap<IpAddr, Option<String>> {
-    let lookups = stream::iter(peers).map(async |peer| (peer, name_of(router, snapshot, peer).await));
-    Handle::current().block_on(lookups.buffer_unordered(CONCURRENT_LOOKUPS).collect())
+fn pod_name(names: &HashMap<IpAddr, Name>, at: SocketAddr, scope: Option<&str>) -> Option<String> {
+    let pod = names.get(&at.ip())?.pod().filter(|pod| scope.is_none_or(|scope| pod.namespace == scope))?;
+    Some(pod.full_name())
 }
 
-async fn name_of(router: &Router, snapshot: &Snapshot, address: IpAddr) -> Option<String> {
-    match snapshot.sandbox_at(address) {
-        Some(sandbox) => sandbox.pod.as_ref().map(ToString::to_string),
-        None => router.inputs.controller.name_of(snapshot.locate(address).map(|_| address)?).await,
-    }
-}
+/// With its pod, and the peer that the pod is shown.
+type Found<'a> = (&'a Arc<Sandbox>, SocketAddr, Connection);
 
-fn from_kernel(snapshot: &Snapshot, filter: &Filter) -> io::Result<Vec<Connection>> {
+pub fn from_kernel<'a>(snapshot: &'a Snapshot, filter: &Filter) -> io::Result<Vec<Found<'a>>> {
     let pods: BTreeMap<_, _> = selected(snapshot, filter).map(|(it, pod)| (it.id().0, (it, pod))).collect();
     let lane = lane_connections()?;
-    let on_lane = |socket: &LaneSocket| Some(lane_end(snapshot, pods.get(&socket.tag.sandbox)?.1, socket));
+    let on_lane = |socket @ LaneSocket { tag, .. }: &LaneSocket| {
+        let (sandbox, pod) = pods.get(&tag.sandbox)?;
+        Some((*sandbox, tag.peer.with_port(tag.peer_port), lane_end(snapshot, pod, socket)))
+    };
     let mut connections: Vec<_> = lane.iter().filter_map(on_lane).collect();
     for (sandbox, pod) in pods.values() {
         // A pod that is being deleted has no namespace any more.
         let Ok(own) = netns::run_in(&sandbox.netns, || SocketDiag::open()?.connections()) else { continue };
         let leaves_pod = |it: &TcpConnection| !it.peer.ip().is_loopback() && it.peer.ip() != it.local.ip();
-        connections.extend(own?.into_iter().filter(leaves_pod).map(|it| overlay_end(snapshot, pod, it)));
+        connections.extend(
+            own?.into_iter().filter(leaves_pod).map(|it| (*sandbox, it.peer, overlay_end(snapshot, pod, it))),
+        );
     }
     Ok(connections)
 }
@@ -93,7 +89,7 @@ fn overlay_end(snapshot: &Snapshot, pod: &PodRef, connection: TcpConnection) -> 
         local: connection.local,
         peer: connection.peer,
         peer_pod: None,
-        service: snapshot.view.services.get(&connection.peer).and_then(ServicePort::known_name),
+        service: None,
         path: Path::Overlay,
         bytes_sent: connection.bytes_sent,
         bytes_received: connection.bytes_received,

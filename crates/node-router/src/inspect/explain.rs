@@ -2,20 +2,21 @@
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use anyhow::Context;
 use hostlane_kernel::diag::SocketDiag;
 use hostlane_kernel::netns;
 use hostlane_model::address::Family;
 use hostlane_model::limits::Limits;
-use hostlane_model::policy::{self, Attempt, Direction, Protocol};
+use hostlane_model::policy::{Attempt, Direction, Protocol};
 use hostlane_model::reason::Reason;
-use hostlane_model::report::{Explanation, Filter, Path, PodStatus, Route, ServerSide, Verdict};
+use hostlane_model::report::{Explanation, Filter, Path, PodStatus, Route, ServerSide};
 use hostlane_model::sandbox::Sandbox;
 
 use super::router::{Router, selected};
 use super::{pods, programs};
-use crate::snapshot::Snapshot;
+use crate::controller_client::Name;
 
 const PROGRAMS_NAMED: usize = 5;
 const BASE_DECIDES: &str =
@@ -26,6 +27,7 @@ pub fn client_side(
     pod: &Filter,
     destination: SocketAddr,
     protocol: Protocol,
+    scope: Option<&str>,
 ) -> anyhow::Result<Explanation> {
     let (statuses, snapshot) = (pods::statuses(router, pod), router.snapshot());
     let (sandbox, _) = selected(&snapshot, pod).next().context("the pod has no network on this node")?;
@@ -33,7 +35,7 @@ pub fn client_side(
         sandbox.address(Family::of(destination.ip())).context("the pod has no address of that family")?.0;
     let frontends = snapshot.view.services.keys().filter(|frontend| frontend.ip() == destination.ip());
     let frontend = frontends.max_by_key(|frontend| **frontend == destination).copied();
-    let snapshot = router.with_services(frontend.map(|frontend| (sandbox.id(), frontend)));
+    let snapshot = frontend.map_or(snapshot.clone(), |frontend| router.with_service(sandbox.id(), frontend));
     let (name, backends) = match frontend.and_then(|frontend| snapshot.view.services.get_key_value(&frontend))
     {
         None => (None, Ok(vec![destination])),
@@ -63,7 +65,8 @@ pub fn client_side(
             server,
             pod: None,
             node: snapshot.locate(server.ip()).map(|(name, _)| name.into()),
-            egress: judge(&snapshot, sandbox, attempt),
+            hidden: false,
+            egress: snapshot.explain(sandbox, attempt),
             ingress: None,
             allowed: false,
             path: Path::unless(reason),
@@ -71,7 +74,25 @@ pub fn client_side(
             notes: Vec::new(),
         }
     };
-    let routes = backends.iter().flatten().map(route).collect();
+    let mut routes = Vec::from_iter(backends.iter().flatten().map(route));
+    if let Some(scope) = scope {
+        let names = router.identify(routes.iter().map(|route| route.server.ip()));
+        let is_own = |route: &Route| {
+            names.get(&route.server.ip()).and_then(Name::pod).is_some_and(|it| it.namespace == scope)
+        };
+        for route in routes.iter_mut().filter(|route| route.node.is_some() && !is_own(route)) {
+            (route.server, route.node, route.hidden) = (destination, None, true);
+        }
+        // Not even their number is told.
+        let mut seen = Vec::new();
+        routes.retain(|route| {
+            !route.hidden
+                || !seen.contains(&route.egress) && {
+                    seen.push(route.egress.clone());
+                    true
+                }
+        });
+    }
     notes.extend(snapshot.is_addon.then(|| BASE_DECIDES.into()));
     Ok(Explanation { source, destination, service: name, reason: backends.err(), routes, notes })
 }
@@ -81,9 +102,13 @@ pub fn server_side(
     client: IpAddr,
     server: SocketAddr,
     protocol: Protocol,
+    scope: Option<&str>,
 ) -> Option<ServerSide> {
     let (statuses, snapshot) = (pods::statuses(router, &Filter::default()), router.snapshot());
-    let sandbox = snapshot.sandbox_at(server.ip())?;
+    let is_seen = |it: &&Arc<Sandbox>| {
+        scope.is_none_or(|scope| it.pod.as_ref().is_some_and(|pod| pod.namespace == scope))
+    };
+    let sandbox = snapshot.sandbox_at(server.ip()).filter(is_seen)?;
     let reason = match statuses.get(&sandbox.id()).filter(|status| status.reason.is_none()) {
         Some(status) => over_quota(status).or_else(|| router.lane()?.server_obstacle(client, server)),
         None => Some(Reason::PeerIneligible),
@@ -99,7 +124,7 @@ pub fn server_side(
     notes.extend(snapshot.pod_of(sandbox).into_iter().flat_map(|pod| limit_notes("server", pod.limits)));
     Some(ServerSide {
         pod: sandbox.pod.as_ref().map(ToString::to_string),
-        ingress: judge(&snapshot, sandbox, attempt),
+        ingress: snapshot.explain(sandbox, attempt),
         reason,
         notes,
     })
@@ -155,21 +180,4 @@ fn limit_notes(side: &str, limits: Limits) -> impl Iterator<Item = String> {
 
 fn over_quota(pod: &PodStatus) -> Option<Reason> {
     pod.limits.max_connections.is_some_and(|quota| pod.lane.open >= quota.into()).then_some(Reason::Quota)
-}
-
-fn judge(snapshot: &Snapshot, sandbox: &Sandbox, attempt: Attempt) -> Verdict {
-    match snapshot.judge(sandbox, attempt) {
-        policy::Verdict::Open => Verdict::Open,
-        policy::Verdict::Allowed(by) => {
-            Verdict::Allowed { policy: by.policy.into(), rule: by.rule_name().map(Into::into) }
-        }
-        policy::Verdict::Denied(by) => {
-            Verdict::Denied { policies: vec![by.policy.into()], rule: by.rule_name().map(Into::into) }
-        }
-        policy::Verdict::Isolated => {
-            let pod = snapshot.pod_of(sandbox).into_iter();
-            let isolating = pod.flat_map(|pod| policy::isolating(&snapshot.view, pod, attempt.direction));
-            Verdict::Denied { policies: isolating.map(Into::into).collect(), rule: None }
-        }
-    }
 }

@@ -9,6 +9,7 @@ use hostlane_api::http::Metrics;
 use hostlane_api::metrics::Scrape;
 use hostlane_api::tls;
 use hostlane_kernel::{host, netns};
+use hostlane_model::flow::Traffic;
 use hostlane_model::reason::Reason;
 use hostlane_model::report::{Filter, NodeStatus, PodStatus, Tunnel};
 use hostlane_model::sandbox::SandboxId;
@@ -18,7 +19,7 @@ use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::registry::Registry;
 
 use super::router::Router;
-use super::{checks, node, pods};
+use super::{checks, flows, node, pods};
 
 /// The kernel is asked for its sockets no more often than this.
 const FRESH_FOR: Duration = Duration::from_secs(1);
@@ -73,7 +74,8 @@ impl Collector for Readings {
         // While one sandbox replaces another, two have the pod's name.
         let named: BTreeMap<_, _> =
             sample.pods.values().map(|pod| ((&pod.namespace, &pod.name), pod)).collect();
-        encode_pods(&mut scrape, &named.into_values().collect::<Vec<_>>())
+        encode_pods(&mut scrape, &named.into_values().collect::<Vec<_>>())?;
+        encode_traffic(&mut scrape, flows::traffic(&self.router, &sample.pods).unwrap_or_default())
     }
 }
 
@@ -196,6 +198,40 @@ fn encode_pods(scrape: &mut Scrape<'_>, pods: &[&PodStatus]) -> fmt::Result {
         ]
     });
     scrape.gauges("pod_limit", "The pod's limits, with bandwidths in bits per second", limits)
+}
+
+fn encode_traffic(scrape: &mut Scrape<'_>, pods: Vec<Traffic>) -> fmt::Result {
+    let pods = BTreeMap::from_iter(pods.iter().map(|it| ((&it.pod.namespace, &it.pod.name), it)));
+    let bytes = pods.values().flat_map(|traffic @ Traffic { pod, .. }| {
+        let paths = traffic.by_path().into_iter();
+        let sides = paths
+            .flat_map(|(path, it)| [(path, "egress", it.bytes_sent), (path, "ingress", it.bytes_received)]);
+        sides.map(|(path, direction, bytes)| {
+            let labels = [
+                ("namespace", &*pod.namespace),
+                ("pod", &pod.name),
+                ("workload", &pod.workload),
+                ("path", path),
+                ("direction", direction),
+            ];
+            (labels, bytes)
+        })
+    });
+    scrape.counters("pod_bytes", "Payload, on every path", bytes)?;
+    let slow = pods.values().flat_map(|Traffic { pod, reasons, .. }| {
+        reasons.iter().map(|(reason, bytes)| {
+            (
+                [
+                    ("namespace", &*pod.namespace),
+                    ("pod", &pod.name),
+                    ("workload", &pod.workload),
+                    ("reason", reason.label()),
+                ],
+                *bytes,
+            )
+        })
+    });
+    scrape.counters("pod_slow_path_bytes", "Payload on the slow path, by why it did not take the lane", slow)
 }
 
 /// A label's value, and the number that goes with it, if there is one.

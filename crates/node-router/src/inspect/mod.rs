@@ -1,12 +1,14 @@
-//! What operators see of a router: answers to the CLI, metrics, and advice by Event. It owns no state.
+//! What operators see of a router: answers to the CLI, metrics, and advice by Event. It owns no state but captures.
 //!
 //! All of it runs on threads that may block.
 
 mod advice;
+mod capture;
 mod checks;
 mod connections;
 mod drain;
 mod explain;
+mod flows;
 mod metrics;
 mod node;
 mod pods;
@@ -18,7 +20,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 pub use advice::advise;
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use hostlane_api::node::node_client::NodeClient;
 use hostlane_model::paths::Paths;
 use hostlane_model::report::Question;
@@ -26,9 +28,12 @@ pub use metrics::metrics;
 pub use node::abilities;
 pub use router::Router;
 use serde_json::to_string;
+use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
-/// Puts a question to the running router, and prints its answer. The CLI runs this in the router's pod.
+use crate::controller_client::Asked;
+
+/// Puts a question to the running router, and prints its answer. Without a controller, the CLI runs this in the router's pod.
 pub async fn ask(question: String) -> ExitCode {
     let Err(error) = relay(question).await else { return ExitCode::SUCCESS };
     eprintln!("{error:#}");
@@ -44,23 +49,54 @@ async fn relay(json: String) -> anyhow::Result<()> {
     Ok(writeln!(std::io::stdout(), "{}", answer.get_ref().json)?)
 }
 
-pub async fn answer(router: Arc<Router>, question: &str) -> anyhow::Result<String> {
-    let question = serde_json::from_str(question).context("this router does not understand the question")?;
+/// Answers those that come through the controller.
+pub async fn serve(router: Arc<Router>, mut asked: mpsc::Receiver<Asked>) {
+    while let Some((question, reply)) = asked.recv().await {
+        let router = router.clone();
+        tokio::spawn(async move {
+            reply.send(
+                answer(router, &question.json, question.scope).await.map_err(|error| format!("{error:#}")),
+            )
+        });
+    }
+}
+
+/// `scope` is the only namespace whose pods the answer may tell of.
+pub async fn answer(router: Arc<Router>, question: &str, scope: Option<String>) -> anyhow::Result<String> {
+    let question: Question =
+        serde_json::from_str(question).context("this router does not understand the question")?;
     let answer = move || {
+        let scope = scope.as_deref();
+        ensure!(
+            scope.is_none_or(|scope| question.is_within(scope)),
+            "the question is about another namespace"
+        );
         Ok(match question {
             Question::Status => to_string(&[node::status(&router)]),
-            Question::Connections(filter) => to_string(&connections::list(&router, &filter)?),
-            Question::Shortcuts(filter) => to_string(&connections::on_shortcut(&router, &filter)),
+            Question::Connections(filter) => to_string(&connections::list(&router, &filter, scope)?),
+            Question::Shortcuts(filter) => to_string(&connections::on_shortcut(&router, &filter, scope)),
             Question::Check => to_string(&checks::all(&router)),
             Question::Pods(filter) => {
                 to_string(&Vec::from_iter(pods::with_advice(&router, &filter)?.into_values()))
             }
             Question::Drain { pods, most } => to_string(&drain::round(&router, &pods, most)?),
             Question::ClientSide { pod, destination, protocol } => {
-                to_string(&explain::client_side(&router, &pod, destination, protocol)?)
+                to_string(&explain::client_side(&router, &pod, destination, protocol, scope)?)
             }
             Question::ServerSide { client, server, protocol } => {
-                to_string(&explain::server_side(&router, client, server, protocol))
+                to_string(&explain::server_side(&router, client, server, protocol, scope))
+            }
+            Question::Flows { pods, cursor } => {
+                to_string(&flows::page(&router, &pods, cursor, scope.is_some())?)
+            }
+            Question::Traffic(filter) => {
+                to_string(&flows::traffic(&router, &pods::with_live_bytes(&router, &filter)?)?)
+            }
+            Question::Capture { pod, session, ends } => {
+                to_string(&router.captures.ask(&router, &pod, session, ends)?)
+            }
+            Question::KeeperLog => {
+                to_string(&String::from_utf8_lossy(&std::fs::read(Paths::default().keeper_log())?))
             }
         }?)
     };

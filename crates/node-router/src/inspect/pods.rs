@@ -104,7 +104,7 @@ pub fn with_advice(router: &Router, filter: &Filter) -> io::Result<BTreeMap<Sand
     Ok(pods)
 }
 
-fn interface_bytes(sandbox: &Sandbox) -> Option<PacketBytes> {
+pub fn interface_bytes(sandbox: &Sandbox) -> Option<PacketBytes> {
     let table =
         netns::run_in(&sandbox.netns, || fs::read_to_string("/proc/thread-self/net/dev")).flatten().ok()?;
     let row = table

@@ -1,17 +1,22 @@
 //! The snapshots and statuses that the router's tasks publish, which is all that inspection reads.
 
-use std::net::SocketAddr;
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use hostlane_model::report::Filter;
 use hostlane_model::sandbox::{PodRef, Sandbox, SandboxId};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
+use super::capture::Captures;
+use crate::controller_client::Name;
 use crate::lane::report::Report;
 use crate::lane::{self, Inputs, Lane};
 use crate::network;
+use crate::recorder::Recorder;
 use crate::shaping::Meter;
 use crate::snapshot::Snapshot;
 use crate::tunnel_probe::Tunnels;
@@ -25,6 +30,8 @@ pub struct Router {
     /// Whether new containers are being offered to the lane.
     pub has_nri: watch::Receiver<bool>,
     pub meter: Meter,
+    pub recorder: Option<Recorder>,
+    pub captures: Captures,
     /// The pods that have no network.
     pub lost: watch::Receiver<Vec<String>>,
     pub tunnels: watch::Receiver<Tunnels>,
@@ -48,14 +55,26 @@ impl Router {
         self.inputs.snapshots.borrow().clone()
     }
 
-    /// Blocks until the snapshot has these Services, each on behalf of a pod, or it is clear that it will not.
-    pub(super) fn with_services(
-        &self,
-        used: impl IntoIterator<Item = (SandboxId, SocketAddr)>,
-    ) -> Arc<Snapshot> {
+    /// Blocks until the snapshot has this Service, on behalf of a pod, or it is clear that it will not.
+    pub(super) fn with_service(&self, pod: SandboxId, frontend: SocketAddr) -> Arc<Snapshot> {
         let Inputs { controller, snapshots, .. } = &self.inputs;
-        Handle::current().block_on(controller.fetch_services(snapshots.clone(), used, FETCH_TIMEOUT));
+        Handle::current().block_on(controller.fetch_service(
+            snapshots.clone(),
+            (pod, frontend),
+            FETCH_TIMEOUT,
+        ));
         self.snapshot()
+    }
+
+    /// Blocks while it asks the controller.
+    pub(super) fn identify(&self, addresses: impl IntoIterator<Item = IpAddr>) -> HashMap<IpAddr, Name> {
+        Handle::current().block_on(self.inputs.controller.identify(&self.snapshot(), addresses))
+    }
+
+    pub(super) fn recorder(&self) -> anyhow::Result<&Recorder> {
+        self.recorder
+            .as_ref()
+            .context("its router records no flows: flows.enabled is false, or its log says why")
     }
 
     pub(super) fn lane(&self) -> Option<Lane> {
@@ -79,8 +98,5 @@ pub fn selected<'a>(
     filter: &Filter,
 ) -> impl Iterator<Item = (&'a Arc<Sandbox>, &'a PodRef)> {
     let pods = snapshot.sandboxes.values().filter_map(|sandbox| Some((sandbox, sandbox.pod.as_ref()?)));
-    pods.filter(|(_, pod)| {
-        filter.namespace.as_ref().is_none_or(|namespace| *namespace == pod.namespace)
-            && filter.name.as_ref().is_none_or(|name| *name == pod.name)
-    })
+    pods.filter(|(_, pod)| filter.selects(&pod.namespace, &pod.name))
 }

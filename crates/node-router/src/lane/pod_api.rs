@@ -115,7 +115,7 @@ impl Pod for PodApi {
         let port = port.try_into().map_err(|_| Status::invalid_argument("the port is above 65535"))?;
         let (dialed, (waiter, answer)) =
             ((self.pod.0.id(), SocketAddr::new(address, port)), oneshot::channel());
-        self.controller.fetch_services(self.snapshots.clone(), [dialed], FETCH_TIMEOUT).await;
+        self.controller.fetch_service(self.snapshots.clone(), dialed, FETCH_TIMEOUT).await;
         self.lane.tell(move |state| state.client.dial(&state.facts, dialed, waiter));
         Ok(Response::new(DialReply { granted: answer.await == Ok(true) }))
     }

@@ -1,4 +1,4 @@
-//! The few traffic-control requests that shaping, the shortcut and the failsafe need.
+//! The few traffic-control requests that shaping, the shortcut, the failsafe and the flow table need.
 
 use std::collections::HashMap;
 use std::io;
@@ -40,15 +40,20 @@ pub enum Hook {
     Egress = 0xffff_fff3,
 }
 
-/// The priorities of hostlane's filters. Those of one hook run in this order.
+impl Hook {
+    pub const BOTH: [Self; 2] = [Self::Ingress, Self::Egress];
+}
+
+/// The places of hostlane's filters. Those of one hook run in this order.
 #[derive(Clone, Copy)]
 pub enum Place {
-    /// Only on the links of pods. A packet that has been shaped meets no later filter.
-    Failsafe = 1,
+    /// Only on the links of pods, as is the next. A packet that has been shaped meets no later filter.
+    Flows,
+    Failsafe,
     /// Early, since another program's filter may end the chain; but 1 is what they all take by default.
-    Shaper = 2,
+    Shaper,
     /// Last, so that every other filter still sees every packet.
-    Shortcut = 0xfff0,
+    Shortcut,
 }
 
 /// Its calls block.
@@ -141,7 +146,7 @@ impl Tc {
         if self.change(DelTrafficFilter(filter(link, hook, place)), 0).is_err() {
             return Ok(());
         }
-        for hook in [Hook::Ingress, Hook::Egress] {
+        for hook in Hook::BOTH {
             let all = request(&GetTrafficFilter(message(link, 0, hook as u32, Vec::new())), NLM_F_DUMP);
             if !self.0.exchange(&all).collect::<io::Result<Vec<_>>>()?.is_empty() {
                 return Ok(());
@@ -167,8 +172,14 @@ fn clsact(link: u32) -> TcMessage {
 }
 
 fn filter(link: u32, hook: Hook, place: Place) -> TcMessage {
-    let mut filter = message(link, FILTER_HANDLE, hook as u32, vec![TcAttribute::Kind("bpf".into())]);
-    filter.header.info = (place as u32) << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
+    let (priority, handle) = match place {
+        Place::Flows => (1, FILTER_HANDLE + 1),
+        Place::Failsafe => (1, FILTER_HANDLE),
+        Place::Shaper => (2, FILTER_HANDLE),
+        Place::Shortcut => (0xfff0, FILTER_HANDLE),
+    };
+    let mut filter = message(link, handle, hook as u32, vec![TcAttribute::Kind("bpf".into())]);
+    filter.header.info = priority << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
     filter
 }
 

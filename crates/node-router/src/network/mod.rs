@@ -44,7 +44,7 @@ pub fn start(
     tasks: &Tasks,
 ) -> Result<Status> {
     let changes = Subscription::to_routes().context("watching the node's routes")?;
-    let shortcut = Shortcut::default();
+    let shortcut = Shortcut::counting_in(flows.table.clone());
     // Following the firewall, it makes a pod reachable only once its policy holds.
     let enforced = enforce::start(config.clone(), snapshots, shortcut.clone(), flows, tasks)?;
     let (netlink, conflist) = (connect()?, Conflist::default());

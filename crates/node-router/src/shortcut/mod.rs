@@ -11,6 +11,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
+use hostlane_ebpf::flows::FlowTable;
 use hostlane_ebpf::shortcut::{Programs, Settings, Usage};
 use hostlane_model::sandbox::SandboxId;
 use hostlane_model::wiring::VNI;
@@ -22,13 +23,12 @@ use crate::netlink::Links;
 use crate::netlink::tc::{Hook, Place, Tc};
 use crate::shaping::Carriers;
 
-const HOOKS: [Hook; 2] = [Hook::Ingress, Hook::Egress];
-
 #[derive(Clone, Default)]
 pub struct Shortcut(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
+    flows: Option<Arc<FlowTable>>,
     programs: OnceLock<Programs>,
     settings: Mutex<Settings>,
     /// The links that are known to have the filters, or to be rid of them.
@@ -38,6 +38,10 @@ struct Shared {
 }
 
 impl Shortcut {
+    pub fn counting_in(flows: Option<Arc<FlowTable>>) -> Self {
+        Self(Arc::new(Shared { flows, ..Shared::default() }))
+    }
+
     /// Sends every flow back to the firewall. Call it after the rules have changed, and not before.
     pub fn void(&self) -> Result<()> {
         self.configure(|settings| settings.generation += 1)
@@ -82,7 +86,7 @@ impl Shortcut {
             if settled.get(&link) == Some(&filters.is_some()) {
                 continue;
             }
-            let changed = HOOKS.into_iter().enumerate().try_for_each(|(index, hook)| match filters {
+            let changed = Hook::BOTH.into_iter().enumerate().try_for_each(|(index, hook)| match filters {
                 Some(filters) => tc.attach_direct(link, hook, Place::Shortcut, &filters[index]),
                 None => tc.detach(link, hook, Place::Shortcut),
             });
@@ -104,7 +108,8 @@ impl Shortcut {
         let programs = match self.0.programs.get() {
             Some(programs) => programs,
             None => {
-                let loaded = Programs::load().context("loading its filters, which need conntrack's BTF")?;
+                let loaded = Programs::load(self.0.flows.as_deref())
+                    .context("loading its filters, which need conntrack's BTF")?;
                 let secret = RandomState::new();
                 self.0.settings.lock().seed = std::array::from_fn(|index| secret.hash_one(index));
                 self.0.programs.get_or_init(|| loaded)
@@ -140,7 +145,7 @@ impl Shortcut {
 pub fn remove(links: &Links, run: &Path) -> Result<()> {
     let tc = Tc::open()?;
     for link in links.values() {
-        HOOKS.into_iter().try_for_each(|hook| tc.detach(link.header.index, hook, Place::Shortcut))?;
+        Hook::BOTH.into_iter().try_for_each(|hook| tc.detach(link.header.index, hook, Place::Shortcut))?;
     }
     leniency::withdraw(run)
 }

@@ -131,6 +131,11 @@ livenessProbe:
 {{- (.Values.metrics).tokenSecret | default (ternary "hostlane-metrics" "" .Values.serviceMonitor.enabled) -}}
 {{- end }}
 
+{{/* Values that are reused from 0.1.0 lack it. */}}
+{{- define "hostlane.apiPort" -}}
+{{- .Values.controller.apiPort | default 9644 }}
+{{- end }}
+
 {{/* The router's --mode. A render that can look nothing up sees no installed release. */}}
 {{- define "hostlane.mode" -}}
 {{- $installed := "unset" }}
@@ -167,10 +172,13 @@ livenessProbe:
 {{- end }}
 {{- end }}
 {{- $taken := dict }}
+{{- $ports := dict "controller.apiPort" (include "hostlane.apiPort" . | int) }}
 {{- range $component := list "controller" "router" }}
 {{- range $key := list "port" "httpPort" }}
-{{- $name := printf "%s.%s" $component $key }}
-{{- $port := index $.Values $component $key | int }}
+{{- $_ := set $ports (printf "%s.%s" $component $key) (index $.Values $component $key | int) }}
+{{- end }}
+{{- end }}
+{{- range $name, $port := $ports }}
 {{- if and (ge $port $first) (le $port $last) }}
 {{- fail (printf "%s (%d) is inside lane.ports (%s)" $name $port $.Values.lane.ports) }}
 {{- end }}
@@ -178,6 +186,5 @@ livenessProbe:
 {{- fail (printf "%s and %s are both %d, and share the node's network" . $name $port) }}
 {{- end }}
 {{- $_ := set $taken (toString $port) $name }}
-{{- end }}
 {{- end }}
 {{- end }}

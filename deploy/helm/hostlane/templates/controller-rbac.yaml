@@ -37,6 +37,20 @@ rules:
     resources: [nodes/status]
     verbs: [patch]
   {{- end }}
+  # To register the API that the CLI asks. The role owns it, so that it goes when the role does.
+  - apiGroups: [apiregistration.k8s.io]
+    resources: [apiservices]
+    resourceNames: [v1.hostlane.io]
+    verbs: [get, create, patch, delete]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterroles]
+    resourceNames: [hostlane-view]
+    verbs: [get]
+  # To know the API server when it calls.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [extension-apiserver-authentication]
+    verbs: [get]
   # To learn which node a router speaks for.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]

@@ -8,6 +8,7 @@ spec:
   ports:
     # Fixed, because a router reads it only when it starts. controller.port is the target.
     - {name: grpc, port: 9640, targetPort: grpc}
+    - {name: api, port: 443, targetPort: api}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -49,6 +50,7 @@ spec:
             {{- end }}
             {{- end }}
             - --port={{ .Values.controller.port }}
+            - --api-port={{ include "hostlane.apiPort" . }}
             - --http-address=[::]:{{ .Values.controller.httpPort }}
             - --default-mode={{ .Values.defaultMode }}
             - --router-service-account=hostlane-router
@@ -66,6 +68,7 @@ spec:
           {{- include "hostlane.container" . | nindent 10 }}
           ports:
             - {name: grpc, containerPort: {{ .Values.controller.port }}}
+            - {name: api, containerPort: {{ include "hostlane.apiPort" . }}}
             - {name: http, containerPort: {{ .Values.controller.httpPort }}}
           {{- include "hostlane.probes" . | nindent 10 }}
           resources:

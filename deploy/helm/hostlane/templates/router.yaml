@@ -62,6 +62,8 @@ spec:
             {{- end }}
             - --masquerade={{ .Values.overlay.masquerade }}
             - --shortcut={{ dig "shortcut" true .Values.overlay }}
+            - --flows={{ dig "enabled" true (.Values.flows | default dict) }}
+            - --flow-log={{ (.Values.flows).log | default false }}
             - --lane-ports={{ .Values.lane.ports }}
             - --max-pod-sockets={{ int .Values.lane.maxPodSockets }}
             - --max-pod-buffer-mib={{ int (.Values.lane.maxPodBufferMiB | default 256) }}

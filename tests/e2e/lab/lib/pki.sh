@@ -22,6 +22,9 @@ create_pki() (
   umask 077
   mkdir "$PKI"
   certificate ca /CN=hostlane-lab
+  certificate front-proxy-ca /CN=front-proxy-ca
+  certificate front-proxy /CN=front-proxy -CA "$PKI/front-proxy-ca.crt" -CAkey "$PKI/front-proxy-ca.key" \
+    -addext basicConstraints=CA:FALSE
   certificate service-accounts /CN=service-accounts
   [[ -z $LAB_VMS ]] || ssh-keygen -q -t ed25519 -N "" -f "$PKI/ssh"
   identity admin /O=system:masters/CN=admin

@@ -6,3 +6,4 @@ mod platforms;
 mod prometheus;
 mod remedies;
 mod rollouts;
+mod visibility;

@@ -14,6 +14,9 @@ pub struct Prometheus {
 }
 
 impl Prometheus {
+    /// For the series that name pods, if the routers have been given it.
+    pub const TOKEN: &str = "for-the-lab";
+
     pub fn start() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let rules = std::fs::read_to_string(in_repository("deploy/helm/hostlane/rules.yaml")).unwrap();
@@ -23,7 +26,7 @@ impl Prometheus {
             let targets = nodes().iter().map(|node| {
                 json!({"targets": [SocketAddr::new(node.address, component.http_port())], "labels": {"node": node.name}})
             });
-            json!({"job_name": component.name(), "honor_labels": true, "static_configs": Vec::from_iter(targets)})
+            json!({"job_name": component.name(), "honor_labels": true, "authorization": {"credentials": Self::TOKEN}, "static_configs": Vec::from_iter(targets)})
         });
         let global = json!({"scrape_interval": "1s", "evaluation_interval": "1s"});
         let config = json!({"global": global, "rule_files": ["rules.yaml"], "scrape_configs": jobs});

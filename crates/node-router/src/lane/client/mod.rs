@@ -106,7 +106,7 @@ impl Client {
             // If only some are denied, kube-proxy may well pick another.
             if plan.backends.iter().all(|(_, allowed)| !allowed) && !facts.snapshot.is_addon {
                 let attempt = Attempt::tcp(Direction::Egress, backend.ip(), backend.port());
-                self.flows.denied(Path::Lane, sandbox.clone(), attempt, None);
+                self.flows.denied(Path::Lane, sandbox.clone(), attempt, 0, None);
             }
             return Err(Reason::Denied);
         }
@@ -336,7 +336,7 @@ impl Client {
         began: Duration,
         waiters: Vec<oneshot::Sender<bool>>,
     ) {
-        self.flows.dialed(outcome.err(), facts.now - began);
+        self.flows.dialed(dialed, outcome.err(), facts.now - began);
         if let Some(hints) = self.hints.get_mut(&dialed.0) {
             hints.post(dialed.1, outcome.err().map(|reason| facts.now + rules::shelf_life(reason)));
         }

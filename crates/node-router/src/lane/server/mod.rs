@@ -127,7 +127,7 @@ impl Server {
             && !facts.snapshot.is_addon
         {
             let attempt = Attempt::tcp(Direction::Ingress, client, server.port());
-            self.flows.denied(Path::Lane, sandbox.clone(), attempt, Some(request.client_name));
+            self.flows.denied(Path::Lane, sandbox.clone(), attempt, 0, Some(request.client_name));
         }
         let (port, [client_node, client, server]) =
             (admitted?, [peer.address.0, client, server.ip()].map(Into::into));

@@ -9,7 +9,7 @@ use hostlane_model::policy::{Direction, GroupId, Member, Peer, Port, Protocol};
 use rangemap::RangeInclusiveSet;
 
 use super::Compiler;
-use crate::enforce::firewall::base::{TCP, UDP, rule};
+use crate::enforce::firewall::base::rule;
 use crate::enforce::firewall::ruleset::{Element, Kind, numbers, set_name};
 use crate::netlink::rule::{Field, Rule};
 
@@ -50,7 +50,7 @@ impl Compiler<'_> {
             for &family in families {
                 let speaks = match self.is_tracked {
                     true => speaks(family, protocol),
-                    false => rule().ip(family).is(Field::Transport, [number_of(protocol)]),
+                    false => rule().ip(family).is(Field::Transport, [protocol.number()]),
                 };
                 tests.extend(ports.iter().map(|port| speaks.clone().then(port)));
             }
@@ -76,7 +76,7 @@ impl Compiler<'_> {
         if single.len() > FEW {
             let set = self.name("numbers", (protocol, &single));
             tests.push(rule().in_set(&[protocol_field, port], &set));
-            let elements = single.iter().map(|it| Element::Port(number_of(protocol), *it.start() as u16));
+            let elements = single.iter().map(|it| Element::Port(protocol.number(), *it.start() as u16));
             self.ruleset.set(set, Kind::Ports).extend(elements);
             ranges = wide;
         }
@@ -159,15 +159,7 @@ fn address_of(client: bool, family: Family) -> Field {
 /// `nft` reads conntrack's port only after a family and a protocol, and leaves one test of the family out when
 /// it lists a rule. With two, a saved ruleset can be loaded again.
 fn speaks(family: Family, protocol: Protocol) -> Rule {
-    rule().ip(family).ip(family).is(Field::Protocol, [number_of(protocol)])
-}
-
-fn number_of(protocol: Protocol) -> u8 {
-    match protocol {
-        Protocol::Tcp => TCP,
-        Protocol::Udp => UDP,
-        Protocol::Sctp => libc::IPPROTO_SCTP as u8,
-    }
+    rule().ip(family).ip(family).is(Field::Protocol, [protocol.number()])
 }
 
 pub fn within(field: Field, kind: Kind, range: &RangeInclusive<u128>) -> Rule {

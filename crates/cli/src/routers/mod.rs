@@ -1,17 +1,19 @@
-//! Finding the routers and asking them. A question is an exec in a router's pod, so RBAC decides who may ask.
+//! Finding the routers and asking them.
 
+mod transport;
+
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use futures::{StreamExt, stream};
-use hostlane_model::report::{Filter, Question};
+use hostlane_model::report::{Filter, Question, Resource};
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::api::{AttachParams, ListParams};
+use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::arguments::Pods;
 use crate::cluster::Cluster;
@@ -27,7 +29,10 @@ pub struct Routers {
     pub namespace: String,
     /// The pods of the namespace that hostlane is installed in.
     pub system: Api<Pod>,
-    pub by_node: BTreeMap<String, Pod>,
+    /// Or why the user may not list them, which questions about one namespace do not need.
+    pub by_node: Result<BTreeMap<String, Pod>, String>,
+    /// What the user has turned out not to have for the whole cluster.
+    confined: RefCell<Vec<Resource>>,
     timeout: Duration,
 }
 
@@ -48,16 +53,30 @@ impl Routers {
         let system = Api::<Pod>::namespaced(client.clone(), checked(home)?);
         let pods =
             tokio::time::timeout(timeout, system.list(&ListParams::default().labels(ROUTER_LABELS))).await;
-        let mut pods = pods
-            .context("the API server did not answer")?
-            .map_err(plainly)
-            .context("listing the routers")?
-            .items;
-        // Of a node's old and new router, the later in the list is kept.
-        pods.sort_by_key(|pod| pod.metadata.deletion_timestamp.is_none());
-        let by_node = pods.into_iter().filter_map(|pod| Some((node_of(&pod)?, pod))).collect();
+        let by_node = match pods.context("the API server did not answer")? {
+            Err(kube::Error::Api(status)) if status.code == 403 => Err(status.message),
+            listed => {
+                let mut pods = listed.map_err(plainly).context("listing the routers")?.items;
+                // Of a node's old and new router, the later in the list is kept.
+                pods.sort_by_key(|pod| pod.metadata.deletion_timestamp.is_none());
+                Ok(pods.into_iter().filter_map(|pod| Some((node_of(&pod)?, pod))).collect())
+            }
+        };
         checked(&namespace)?;
-        Ok(Self { client, namespace, system, by_node, timeout })
+        Ok(Self { client, namespace, system, by_node, confined: RefCell::default(), timeout })
+    }
+
+    pub fn are_absent(&self) -> bool {
+        self.by_node.as_ref().is_ok_and(BTreeMap::is_empty)
+    }
+
+    /// These nodes, or else those that have a router.
+    pub fn each(&self, nodes: Nodes) -> anyhow::Result<BTreeSet<String>> {
+        match (nodes, &self.by_node) {
+            (Some(nodes), _) => Ok(nodes),
+            (None, Ok(by_node)) => Ok(by_node.keys().cloned().collect()),
+            (None, Err(cause)) => bail!("listing the routers: {cause}"),
+        }
     }
 
     /// That node, or else all, with or without a router. A user who may not list them gets those that have one.
@@ -71,7 +90,14 @@ impl Routers {
         let listed = listed
             .map_err(plainly)
             .inspect_err(|error| eprintln!("warning: a node with no router goes unnoticed: {error}"));
-        Some(listed.ok()?.iter().map(ResourceExt::name_any).chain(self.by_node.keys().cloned()).collect())
+        Some(
+            listed
+                .ok()?
+                .iter()
+                .map(ResourceExt::name_any)
+                .chain(self.each(None).unwrap_or_default())
+                .collect(),
+        )
     }
 
     /// The nodes worth asking about these pods, and what to ask them for.
@@ -115,8 +141,12 @@ impl Routers {
         Api::namespaced(self.client.clone(), &self.namespace)
     }
 
-    pub async fn ask_each<T: DeserializeOwned>(&self, nodes: Nodes, question: &Question) -> Listing<T> {
-        let nodes = nodes.unwrap_or_else(|| self.by_node.keys().cloned().collect());
+    pub async fn ask_each<T: DeserializeOwned>(
+        &self,
+        nodes: Nodes,
+        question: &Question,
+    ) -> anyhow::Result<Listing<T>> {
+        let nodes = self.each(nodes)?;
         let ask = async |node: String| (self.ask::<Vec<T>>(&node, question).await, node);
         let mut answers = stream::iter(nodes).map(ask).buffered(CONCURRENT_QUESTIONS);
         let mut listing = Listing { items: Vec::new(), errors: BTreeMap::new() };
@@ -126,52 +156,13 @@ impl Routers {
                 Err(error) => drop(listing.errors.insert(node, format!("{error:#}"))),
             }
         }
-        listing
+        Ok(listing)
     }
 
     pub async fn ask<T: DeserializeOwned>(&self, node: &str, question: &Question) -> anyhow::Result<T> {
-        let answer = self.run(node, &["inspect", &serde_json::to_string(question)?]).await?;
+        let answer = self.put(node, question).await?;
         serde_json::from_str(&answer).context("its router's answer is not of this CLI's version")
     }
-
-    /// Runs the router's program in its pod.
-    pub async fn run(&self, node: &str, arguments: &[&str]) -> anyhow::Result<String> {
-        let router = self.by_node.get(node).context("it has no router")?;
-        let statuses = router.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
-        if let Some(waiting) = statuses.filter_map(|status| status.state.as_ref()?.waiting.as_ref()).next() {
-            bail!(
-                "its router {} is not running: {}",
-                router.name_any(),
-                waiting.reason.as_deref().unwrap_or("waiting")
-            );
-        }
-        let answer = tokio::time::timeout(self.timeout, self.exec(&router.name_any(), arguments)).await;
-        answer.context("its router did not answer in time")?
-    }
-
-    async fn exec(&self, router: &str, arguments: &[&str]) -> anyhow::Result<String> {
-        let command = [&["hostlane-router"], arguments].concat();
-        let process = self.system.exec(router, command, &AttachParams::default().container("router")).await;
-        let mut process = process
-            .map_err(plainly)
-            .with_context(|| format!("exec in pod {router} (needs get and create on pods/exec)"))?;
-        let status = process.take_status();
-        let (stdout, stderr) = tokio::try_join!(read(process.stdout()), read(process.stderr()))?;
-        match futures::future::OptionFuture::from(status).await.flatten() {
-            Some(status) if status.status.as_deref() == Some("Success") => Ok(stdout),
-            _ if !stderr.is_empty() => bail!("{}", stderr.trim()),
-            status => bail!(
-                "{}",
-                status.and_then(|status| status.message).unwrap_or("the exec was cut short".into())
-            ),
-        }
-    }
-}
-
-async fn read(pipe: Option<impl AsyncRead + Unpin>) -> anyhow::Result<String> {
-    let mut text = String::new();
-    pipe.context("the exec has no output")?.read_to_string(&mut text).await?;
-    Ok(text)
 }
 
 pub fn node_of(pod: &Pod) -> Option<String> {

@@ -4,11 +4,8 @@
 
 #include "maps.h"
 
-// A ring's records must have a size that the verifier knows.
-#define SMALL 256
-#define MEDIUM 2048
-// Over loopback, 64 KiB of payload can come with a header on top.
-#define LARGE (65536 + 64)
+// A ring's records must have a size that the verifier knows. Each is for a header, and a power of two of payload.
+#define ROOM(power) ((1 << (power)) + 64)
 
 // The TCP segment follows it.
 struct captured {
@@ -83,10 +80,14 @@ static __always_inline int take(struct __sk_buff *skb, const bool is_sent)
 	struct captured header = { bpf_ktime_get_ns(), tag->local, tag->peer, tag->local_port, tag->peer_port, length, is_sent };
 	if (tag->role == ROLE_COMPANION && !name_client(skb, is_ipv6, start, &header))
 		return ALLOW;
-	if (!(length <= SMALL  ? copy(skb, start, &header, SMALL) :
-	      length <= MEDIUM ? copy(skb, start, &header, MEDIUM) :
-				 copy(skb, start, &header, LARGE)))
-		__sync_fetch_and_add(&wanted->dropped, 1);
+#pragma unroll
+	for (int power = 6; power <= 16; power++)
+		if (length <= ROOM(power)) {
+			if (copy(skb, start, &header, ROOM(power)))
+				return ALLOW;
+			break;
+		}
+	__sync_fetch_and_add(&wanted->dropped, 1);
 	return ALLOW;
 }
 

@@ -33,7 +33,8 @@ pub async fn run(snapshots: Snapshots, network: network::Status, tunnels: watch:
         sleep(TIMEOUT / 10).await;
     }
     loop {
-        let probes = targets(&snapshots.borrow()).into_iter().map(async |(name, at)| (name, probe(at).await));
+        let probes =
+            targets(&snapshots.borrow()).into_iter().map(|(name, at)| async move { (name, probe(at).await) });
         let found = Tunnels::from_iter(join_all(probes).await);
         for (node, outcome) in &found {
             if tunnels.borrow().get(node).unwrap_or(&Tunnel::Works) != outcome {

@@ -80,8 +80,9 @@ static __always_inline int take(struct __sk_buff *skb, const bool is_sent)
 	struct captured header = { bpf_ktime_get_ns(), tag->local, tag->peer, tag->local_port, tag->peer_port, length, is_sent };
 	if (tag->role == ROLE_COMPANION && !name_client(skb, is_ipv6, start, &header))
 		return ALLOW;
+	// Loopback and BIG TCP carry segments of up to 512 KiB.
 #pragma unroll
-	for (int power = 6; power <= 16; power++)
+	for (int power = 6; power <= 19; power++)
 		if (length <= ROOM(power)) {
 			if (copy(skb, start, &header, ROOM(power)))
 				return ALLOW;

@@ -58,7 +58,9 @@ fn tshark_follows_an_http_exchange_on_each_path_from_either_end() {
         });
         for ((mut capture, mut said), pod) in captures.into_iter().zip([client, &server]) {
             shell(&format!("kill -INT {}", capture.id())).success();
-            assert!(said.next().unwrap().contains("and 0 dropped") && capture.wait().unwrap().success());
+            let summary = said.next().unwrap();
+            assert!(summary.contains("and 0 dropped"), "{path} at {}: {summary}", pod.name);
+            assert!(capture.wait().unwrap().success());
             let tshark =
                 |arguments: &str| shell(&format!("tshark -n -r {} {arguments}", file(pod))).success();
             let fields =

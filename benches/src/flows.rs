@@ -1,5 +1,6 @@
 //! What flow records cost: in the rate of connections, and in the router's memory under a flood of denials.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use hostlane_e2e::*;
@@ -27,12 +28,15 @@ pub fn against_none(time: Duration) -> Vec<Figure> {
             .success();
         (node, program)
     });
+    let is_on = Cell::new(true);
     let switch = |on: bool| {
         filters.switch(on);
-        in_parallel(&programs, |(node, program)| {
-            let attach = if on { format!("bpftool cgroup attach {program} multi") } else { ":".into() };
-            on_node(*node, &format!("bpftool cgroup detach {program}; {attach}")).success()
-        });
+        if is_on.replace(on) != on {
+            let (verb, flag) = if on { ("attach", "multi") } else { ("detach", "") };
+            in_parallel(&programs, |(node, program)| {
+                on_node(*node, &format!("bpftool cgroup {verb} {program} {flag}")).success()
+            });
+        }
     };
     let measure = |(name, network): (&str, Network)| {
         let workload = workloads::ALL.iter().find(|it| it.name == name).expect("it is a workload");

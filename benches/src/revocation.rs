@@ -42,10 +42,10 @@ pub fn by_admin_deny(_: Duration) -> Vec<Figure> {
     ClusterPolicy::install_crd();
     let deny = json!({"ingress": [{"action": "Deny", "from": [test.selecting(None)]}]});
     test.cluster_policy("first", json!({})).await_condition("Enforced");
-    let [server] = test.pods([pod("server").on(1).serving(80)]);
     [(Path::Lane, "lane"), (Path::Overlay, "overlay")]
         .map(|(path, name)| {
-            let [client] = test.pods([pod(name).path(path)]);
+            let server = pod(&format!("{name}-server")).on(1).serving(80);
+            let [client, server] = test.pods([pod(name).path(path), server]);
             let crowd = Crowd::between(&client, &server);
             let revoke = |_| {
                 client.await_path(server.at(80), path);

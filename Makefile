@@ -26,7 +26,7 @@ suite = $(CARGO) test $(WORKSPACE) --test $(1) --no-run && \
 UNENFORCED := $(addprefix --skip ,truth_table:: policy_is_judged denies_it an_enforced)
 
 .PHONY: help build payload packages lab-tools lab-runtime lab-ready lab-up lab-reload lab-down \
-	demo bench bench-addon test test-unit test-e2e test-lab-faults test-families test-upgrade test-apps test-endurance test-operations test-addon test-conformance test-vm test-arm64 test-kernel \
+	demo bench bench-addon test test-unit test-e2e test-lab-faults test-families test-upgrade test-apps test-endurance test-operations test-addon test-conformance test-vm test-encryption test-arm64 test-kernel \
 	fuzz e2e-kind lint manifests image chart
 
 help: ## List the targets
@@ -105,17 +105,21 @@ conformance-on-%:
 test-vm: lab-ready ## Run the main tests beside a Debian node under QEMU, on the oldest kernel and the newest
 	export LAB_VMS=node2 LAB_KERNEL=bookworm; $(call suite,vm,--test-threads 1)
 	export LAB_VMS=node2 LAB_KERNEL=sid LAB_PROXY=nftables; $(call suite,vm,--test-threads 1)
+	@$(MAKE) --no-print-directory test-encryption
+
+test-encryption: lab-ready ## Run the tests of WireGuard on two Debian nodes under QEMU
+	export LAB_VMS='node1 node2' LAB_HELM_ARGS='--set encryption.enabled=true'; $(call suite,encryption,--test-threads 1)
 
 test-arm64: lab-ready ## Run the socket cases on an arm64 node under QEMU
 	$(MAKE) --no-print-directory payload TARGETARCH=arm64
 	export LAB_VMS=node1 LAB_VM_ARCH=arm64; $(call suite,e2e,--test-threads 1 sockets::every_case sockets::the_shim)
 
-test-kernel: packages ## Run the guard's and the shortcut's tests on Linux 6.1, under QEMU
+test-kernel: packages ## Run the tests of the guard, the shortcut and encryption on Linux 6.1, under QEMU
 	$(CARGO) test $(WORKSPACE) --no-run --message-format json-render-diagnostics >$(TARGET)/tests.json
 	$(LAB)/vm/run sh -ec 'for test; do "$$test"; done' - $$(jq -r \
 		'select(.profile.test and (.package_id | test("hostlane-(ebpf|kernel)"))) | .executable' $(TARGET)/tests.json)
 	$(LAB)/vm/run $$(jq -r 'select(.target.name == "network") | .executable' $(TARGET)/tests.json) \
-		--include-ignored --skip other_family shortcut::
+		--include-ignored --skip other_family shortcut:: encryption::
 
 fuzz: packages ## Fuzz each parser for ten minutes
 	MAKEFLAGS= tests/fuzz/run 600 $(ARGS)

@@ -4,7 +4,8 @@ use std::path::Path;
 
 use libbpf_cargo::SkeletonBuilder;
 
-const OBJECTS: [&str; 7] = ["capture", "failsafe", "flows", "guard", "lane_flows", "shaper", "shortcut"];
+const OBJECTS: [&str; 8] =
+    ["capture", "failsafe", "flows", "guard", "lane_flows", "shaper", "shortcut", "wireguard"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=bpf");

@@ -76,8 +76,26 @@ impl Row for NodeStatus {
             self.peers.iter().filter_map(|(node, why)| Some(format!("{node}: {}", (*why)?))).collect();
         let tunnels = self.tunnels.iter().filter(|(_, it)| **it != Tunnel::Works);
         let tunnels = Vec::from_iter(tunnels.map(|(node, _)| format!("{node}: the tunnel fails its probe")));
-        let notes: Vec<_> =
-            tunnels.iter().chain(&self.lane_fault).chain(&failing).map(String::as_str).collect();
+        let unencrypted = Vec::from_iter(self.encryption.iter().flat_map(|it| {
+            [(&it.without_key, "no key for"), (&it.in_clear, "in clear to")].into_iter().filter_map(
+                |(nodes, what)| {
+                    let more = if nodes.len() > 1 {
+                        format!(" and {} more", nodes.len() - 1)
+                    } else {
+                        String::new()
+                    };
+                    Some(format!("{what} {}{more}", nodes.first()?))
+                },
+            )
+        }));
+        let notes = tunnels.iter().chain(&unencrypted).chain(&self.lane_fault).chain(&failing);
+        let notes = Vec::from_iter(notes.map(String::as_str));
+        let encrypted = self.encryption.as_ref().map_or("off".into(), |it| match it.public_key {
+            Some(_) => {
+                format!("{}/{}", it.encrypted, it.encrypted + it.in_clear.len() + it.without_key.len())
+            }
+            None => "not ready".into(),
+        });
         vec![
             ("NODE", self.node.clone()),
             ("LANE", either(self.lane_fault.is_none(), "ready", "not ready")),
@@ -89,6 +107,7 @@ impl Row for NodeStatus {
             ("POLICIES", self.policies.to_string()),
             ("LANE PODS", format!("{}/{}", self.lane_pods, self.pods)),
             ("PEERS UP", format!("{}/{}", self.peers.len() - failing.len(), self.peers.len())),
+            ("ENCRYPTED", encrypted),
             ("VERSION", self.version.clone()),
             ("TROUBLE", notes.join("; ")),
         ]

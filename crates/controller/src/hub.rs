@@ -89,6 +89,7 @@ impl Hub {
                 self.cluster.unsubscribe(&node);
             }
         }
+        self.cluster.announce_keys(|node| self.reporters.contains_key(node));
         let mut commit = self.cluster.commit();
         self.include_everyone(&mut commit);
         self.deliver(commit, SystemTime::now());

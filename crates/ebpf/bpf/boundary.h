@@ -46,6 +46,11 @@ static __always_inline bool is_between_nodes(struct address *own, struct address
 	return *found && same_address(&(*found)->own_node, own);
 }
 
+static __always_inline bool encrypts_to(struct peer *peer, struct namespace *lane)
+{
+	return lane && peer->uplink == lane->encrypted_link;
+}
+
 // Whether it is a SYN with the lane's option, which also teaches the boundary its port.
 static __always_inline bool opens_lane(struct __sk_buff *skb, struct headers *headers, struct tcp_start *tcp)
 {
@@ -129,12 +134,17 @@ int way_in(struct __sk_buff *skb)
 	// The cheapest tests come first, since all of the node's own TCP passes here.
 	struct tcp_start tcp;
 	struct peer *peer;
-	if (!load(skb, headers.offset, &tcp, sizeof(tcp)) || !(opens_connection(tcp.flags) || has_lane_port(&headers)) ||
+	bool was_encrypted = skb->ifindex == lane->encrypted_link;
+	if (!load(skb, headers.offset, &tcp, sizeof(tcp)) ||
+	    !(opens_connection(tcp.flags) || has_lane_port(&headers) || was_encrypted) ||
 	    !is_between_nodes(&headers.destination, &headers.source, &peer))
 		return NODES_OWN;
+	// The node would answer a stray segment in clear, so the namespace does.
 	bool is_ours = opens_connection(tcp.flags) ? opens_lane(skb, &headers, &tcp) && has_link(skb, lane) :
-						     is_expected(skb, &headers, lane);
-	return is_ours ? send_in(skb, lane) : NODES_OWN;
+						     was_encrypted || is_expected(skb, &headers, lane);
+	if (!is_ours)
+		return NODES_OWN;
+	return was_encrypted || !encrypts_to(peer, lane) ? send_in(skb, lane) : TC_ACT_SHOT;
 }
 
 SEC("tc")
@@ -147,8 +157,9 @@ int way_out(struct __sk_buff *skb)
 	    !is_between_nodes(&headers.source, &headers.destination, &peer) ||
 	    !load(skb, headers.offset, &tcp, sizeof(tcp)))
 		return TC_ACT_SHOT;
-	// Without the option, a SYN would reach the other node's own programs.
-	if (!(opens_connection(tcp.flags) ? opens_lane(skb, &headers, &tcp) : has_lane_port(&headers)))
+	// Without the option, a SYN would reach the other node's own programs. Nothing that is encrypted does.
+	if (!(opens_connection(tcp.flags) ? opens_lane(skb, &headers, &tcp) :
+					    has_lane_port(&headers) || encrypts_to(peer, only_entry(&namespace))))
 		return TC_ACT_SHOT;
 
 	skb->mark = 0;

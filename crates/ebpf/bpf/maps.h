@@ -144,7 +144,8 @@ struct namespace {
 	__u32 id;
 	__u32 link;
 	__u32 inner_link;
-	__u32 reserved;
+	// The node's link to the nodes that encrypt, or zero.
+	__u32 encrypted_link;
 };
 
 // A node that the lane reaches, by its address. This node is one too, over its loopback.

@@ -139,7 +139,9 @@ int lane_out(struct __sk_buff *skb)
 	struct bpf_sock *sk = listener ? listener : bpf_sk_fullsock(sender);
 	struct limit *limit = sk ? limit_of(sk) : NULL;
 	__u32 *discard = limit ? only_entry(&discard_class) : NULL;
-	if (!discard)
+	// WireGuard's packet still belongs to the socket, which has already paid for it.
+	struct headers headers;
+	if (!discard || !read_headers(skb, ETH_HLEN, &headers) || headers.protocol != IPPROTO_TCP)
 		return NO_MATCH;
 
 	__u32 rate = limit->connection_rate;

@@ -1,9 +1,10 @@
 //! The failsafe's two tc filters. They have no state, and each link that they hang on keeps them loaded.
 
-use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use libbpf_rs::ObjectBuilder;
+
+use crate::guard::map::program_in;
 
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/failsafe.bpf.o"));
 
@@ -15,10 +16,6 @@ pub struct Filters {
 impl Filters {
     pub fn load() -> libbpf_rs::Result<Self> {
         let object = ObjectBuilder::default().open_memory(OBJECT)?.load()?;
-        let program = |name| {
-            let program = object.progs().find(|program| program.name() == name);
-            program.ok_or(io::ErrorKind::NotFound)?.as_fd().try_clone_to_owned()
-        };
-        Ok(Self { from_pod: program("from_pod")?, to_pod: program("to_pod")? })
+        Ok(Self { from_pod: program_in(&object, "from_pod")?, to_pod: program_in(&object, "to_pod")? })
     }
 }

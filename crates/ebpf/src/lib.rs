@@ -6,3 +6,4 @@ pub mod flows;
 pub mod guard;
 pub mod shaper;
 pub mod shortcut;
+pub mod wireguard;

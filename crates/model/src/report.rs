@@ -171,6 +171,22 @@ pub struct NodeStatus {
     /// By neighbour.
     #[serde(default)]
     pub tunnels: BTreeMap<String, Tunnel>,
+    /// Null on a node that does not encrypt.
+    #[serde(default)]
+    pub encryption: Option<EncryptionStatus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct EncryptionStatus {
+    /// As `wg` prints it. Null while the node has no WireGuard device.
+    pub public_key: Option<String>,
+    /// How many nodes it has a key for.
+    pub encrypted: usize,
+    /// The nodes that do not encrypt.
+    pub in_clear: Vec<String>,
+    /// The nodes whose packets it drops, for want of a key.
+    pub without_key: Vec<String>,
 }
 
 /// What comes back through the tunnel.

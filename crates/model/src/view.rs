@@ -23,6 +23,23 @@ pub struct Node {
     /// Whatever else the node answers at, which pods must not use to reach its lane ports.
     pub other_addresses: Vec<NodeIp>,
     pub pod_cidrs: Vec<IpNet>,
+    pub encryption: Encryption,
+}
+
+/// What a node's router has said of encryption.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Encryption {
+    /// Nothing, or that it has no key yet. A node that encrypts sends it nothing in clear.
+    #[default]
+    Keyless,
+    Off,
+    On(Wireguard),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Wireguard {
+    pub public_key: [u8; 32],
+    pub port: u16,
 }
 
 /// A pod that is scheduled to this node and does not use the node's network.

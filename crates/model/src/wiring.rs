@@ -22,6 +22,13 @@ pub const LANE_LINK: &str = "hostlane.lane";
 /// Of both its ends.
 pub const LANE_MAC: Mac = [2, b'h', b'l', 0, 0, 1];
 
+/// The WireGuard device. The names of the two links in front of it begin the same way.
+pub const WIREGUARD: &str = "hostlane.wg";
+/// The Ethernet link that stands in for the uplink, on the way to a node that encrypts.
+pub const ENCRYPTED_LINK: &str = "hostlane.wg.eth";
+/// The bit of the mark that sends a pod's packets for such a node's own address through the tunnel.
+pub const TO_NODE_MARK: u32 = 0x1000;
+
 /// Inner Ethernet, VXLAN and UDP.
 const TUNNEL_HEADERS: u32 = 14 + 8 + 8;
 
@@ -41,6 +48,11 @@ pub const GATEWAY_MAC: Mac = [0x0e, b'h', b'l', 0, 0, 1];
 /// What the tunnel adds to a pod's packet.
 pub const fn tunnel_overhead(over_ipv4: bool) -> u32 {
     TUNNEL_HEADERS + if over_ipv4 { 20 } else { 40 }
+}
+
+/// What WireGuard adds to that: IP, UDP, its own header and its tag.
+pub const fn wireguard_overhead(over_ipv4: bool) -> u32 {
+    8 + 16 + 16 + if over_ipv4 { 20 } else { 40 }
 }
 
 /// The switches under `/proc/sys/net` that give a pod's answers to a doorbell the doorbell's mark.

@@ -67,6 +67,18 @@ pub struct Config {
     #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
     pub shortcut: bool,
 
+    /// Whether pods' traffic to other nodes goes through WireGuard.
+    #[arg(long, default_value_t = false, action = clap::ArgAction::Set)]
+    pub encryption: bool,
+
+    /// WireGuard's UDP port.
+    #[arg(long, default_value_t = 9645)]
+    pub wireguard_port: u16,
+
+    /// The node makes a new key if its present one was made under another number.
+    #[arg(long, default_value_t = 1)]
+    pub key_generation: u32,
+
     /// Whether to record the pods' flows.
     #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
     pub flows: bool,

@@ -4,7 +4,7 @@ use std::fs;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use backon::{BackoffBuilder, ExponentialBuilder};
 use hostlane_api::http::Endpoint;
 use hostlane_ebpf::flows::FlowTable;
@@ -42,14 +42,19 @@ pub async fn run(config: Config) -> Result<()> {
     if let Some(cause) = platform::wrong_mode(config.mode, &config.cni) {
         bail!(cause);
     }
+    ensure!(!(config.encryption && config.is_addon()), "encryption needs hostlane's own overlay");
     let (config, paths, mut terminated) =
         (Arc::new(config), Paths::default(), signal(SignalKind::terminate())?);
     let http = Endpoint::bind(config.http_address).context("binding the HTTP address")?;
     // On a full disk, the programs that are already there must do.
     let is_installed = install::programs(&config).is_ok();
     fs::create_dir_all(&paths.run)?;
-    let mut snapshot =
-        Snapshot { node_name: config.node_name.clone(), is_addon: config.is_addon(), ..Snapshot::default() };
+    let mut snapshot = Snapshot {
+        node_name: config.node_name.clone(),
+        is_addon: config.is_addon(),
+        encrypts: config.encryption,
+        ..Snapshot::default()
+    };
     snapshot.sandboxes.extend(records::recover(&paths).into_iter().map(|it| (it.id(), Arc::new(it))));
 
     let ((tasks, mut ended), (publisher, snapshots)) =
@@ -68,6 +73,7 @@ pub async fn run(config: Config) -> Result<()> {
         true => network::of_base(snapshots.clone(), shaper, &tasks),
         false => network::start(config.clone(), snapshots.clone(), shaper, flows.clone(), &tasks)?,
     };
+    let mut encryption = network.encryption.clone();
     let sockets =
         LaneSockets { flows: flows.clone(), controller: controller.clone(), shaping: shaping.clone() };
     let revoker = Revoker::start(sockets, snapshots.clone(), &tasks);
@@ -130,6 +136,7 @@ pub async fn run(config: Config) -> Result<()> {
                 waiter = Some(reply);
             }
             Ok(()) = shaping.changed() => revoker.wake(Cause::Change),
+            Ok(()) = encryption.changed() => controller.report_key(encryption.borrow_and_update().own),
             Some(error) = ended.recv() => return Err(error),
             _ = terminated.recv() => break,
         }
@@ -168,6 +175,9 @@ async fn run_lane(
         let before = status.send_replace(outcome.clone()).err();
         if let Err(cause) = &outcome {
             lane::teardown::close_admission();
+            if inputs.config.encryption {
+                lane::teardown::stop_clear_packets();
+            }
             if before.as_ref() != Some(cause) {
                 tracing::error!(cause, "this node has no lane, and its pods use the overlay");
             }

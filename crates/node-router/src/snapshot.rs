@@ -11,7 +11,7 @@ use hostlane_model::reason::Reason;
 use hostlane_model::report;
 use hostlane_model::sandbox::{PodRef, Sandbox, SandboxId};
 use hostlane_model::shared::Shared;
-use hostlane_model::view::{LocalPod, Node, NodeView, Update};
+use hostlane_model::view::{Encryption, LocalPod, Node, NodeView, Update};
 use ipnet::IpNet;
 use tokio::sync::watch;
 
@@ -26,6 +26,7 @@ pub struct Snapshot {
     pub node_name: String,
     /// In add-on mode, policy only withholds the lane: the base alone says what is forbidden.
     pub is_addon: bool,
+    pub encrypts: bool,
     /// The generation of `view`. Until the controller is heard from there is none, and the kernel keeps
     /// enforcing whatever the previous router left.
     pub generation: Option<u64>,
@@ -59,6 +60,12 @@ impl Snapshot {
 
     pub fn own_node(&self) -> Option<&Node> {
         self.view.nodes.get(&self.node_name)
+    }
+
+    /// Whether nothing may pass in clear between this node and that one, with or without a key.
+    pub fn encrypts_to(&self, node: &str) -> bool {
+        let is_off = || self.view.nodes.get(node).is_some_and(|it| it.encryption == Encryption::Off);
+        self.encrypts && node != self.node_name && !is_off()
     }
 
     /// The podCIDRs from which hostlane gives out addresses on this node.

@@ -42,6 +42,11 @@ pub fn disable_ipv6(link: &str) {
     let _ = set(&Path::new(IPV6).join(link).join("disable_ipv6"), "1");
 }
 
+/// For a link on which other nodes' own addresses arrive, though the node's route to them is another.
+pub fn loosen_reverse_path(link: &str) -> Result<()> {
+    set(&Path::new("/proc/sys/net/ipv4/conf").join(link).join("rp_filter"), "2")
+}
+
 /// Stops what the failsafe marks from reaching even the node's own UDP ports. IPv6 has the same setting,
 /// but applies it before the firewall can clear the mark.
 pub fn drop_unicast_in_broadcast(link: &str) -> Result<()> {

@@ -35,6 +35,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "iptables-legacy drops pods' packets on {{ $labels.node }}."
+      - alert: HostlaneEncryptionIncomplete
+        expr: sum by (node) (hostlane_encryption_peers{state!="encrypted"}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.node }} encrypts, but sends in clear to some nodes, or has no key for them."
       - alert: HostlaneRouterDown
         expr: max by (node) (hostlane_controller_node_without_router) == 1
         for: 5m

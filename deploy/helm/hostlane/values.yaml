@@ -41,6 +41,14 @@ overlay:
   # Whether established flows skip the node's network stack.
   shortcut: true
 
+encryption:
+  # Whether pods' traffic between nodes goes through the kernel's WireGuard.
+  enabled: false
+  # Its UDP port.
+  port: 9645
+  # Change this number to have every node make a new key.
+  keyGeneration: 1
+
 lane:
   # The TCP ports that lane connections arrive on. Keep them clear of ephemeral ports and NodePorts.
   ports: 61000-64999

@@ -101,7 +101,17 @@ fn node(node: Node) -> Result<view::Node, Malformed> {
         addresses: each(node.addresses, node_ip)?,
         other_addresses: each(node.other_addresses, node_ip)?,
         pod_cidrs: each(node.pod_cidrs, prefix)?,
+        encryption: match node.encryption {
+            None => view::Encryption::Keyless,
+            Some(node::Encryption::Off(_)) => view::Encryption::Off,
+            Some(node::Encryption::Wireguard(it)) => view::Encryption::On(wireguard(it)?),
+        },
     })
+}
+
+pub fn wireguard(Wireguard { public_key, port }: Wireguard) -> Result<view::Wireguard, Malformed> {
+    let public_key = public_key[..].try_into().map_err(|_| Malformed("public key"))?;
+    Ok(view::Wireguard { public_key, port: port_number(port)? })
 }
 
 fn pod(pod: Pod) -> Result<view::LocalPod, Malformed> {

@@ -109,7 +109,18 @@ impl From<&view::Node> for Node {
             addresses: node.addresses.iter().map(|own| address::encode(own.0)).collect(),
             other_addresses: node.other_addresses.iter().map(|own| address::encode(own.0)).collect(),
             pod_cidrs: node.pod_cidrs.iter().map(Into::into).collect(),
+            encryption: match node.encryption {
+                view::Encryption::Keyless => None,
+                view::Encryption::Off => Some(node::Encryption::Off(Any {})),
+                view::Encryption::On(wireguard) => Some(node::Encryption::Wireguard(wireguard.into())),
+            },
         }
+    }
+}
+
+impl From<view::Wireguard> for Wireguard {
+    fn from(view::Wireguard { public_key, port }: view::Wireguard) -> Self {
+        Self { public_key: public_key.into(), port: port.into() }
     }
 }
 

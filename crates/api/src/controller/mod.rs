@@ -3,7 +3,7 @@
 mod decode;
 mod encode;
 
-pub use decode::{Assembler, endpoint};
+pub use decode::{Assembler, endpoint, wireguard};
 pub use encode::{Part, chunks, parts};
 
 tonic::include_proto!("hostlane.v1.controller");

@@ -52,10 +52,7 @@ pub fn node_entry(index: usize, tunnel: Family) -> (String, view::Node) {
     addresses.sort_by_key(|address| address.family() != tunnel);
     let pod_cidrs = [format!("10.244.{index}.0/24"), format!("fd00:244:{index}::/64")]
         .map(|range| range.parse().unwrap());
-    (
-        format!("node{index}"),
-        view::Node { addresses, other_addresses: Vec::new(), pod_cidrs: pod_cidrs.into() },
-    )
+    (format!("node{index}"), view::Node { addresses, pod_cidrs: pod_cidrs.into(), ..Default::default() })
 }
 
 fn assign(index: usize, link: &str) -> String {

@@ -4,6 +4,7 @@
 //! and `ethtool`.
 
 mod cluster;
+mod encryption;
 mod namespace;
 mod overlay;
 mod plugin;

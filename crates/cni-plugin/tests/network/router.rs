@@ -8,6 +8,7 @@ use hostlane_api::node::node_server::{Node, NodeServer};
 use hostlane_api::node::{Answer, Call, Question, Recorded, Registered, SandboxRef, Unregistered};
 use hostlane_model::paths::Paths;
 use hostlane_model::sandbox::{Sandbox, SandboxId};
+use hostlane_model::view::Wireguard;
 use hostlane_router::config::Config;
 use hostlane_router::flows::Flows;
 use hostlane_router::network::{self, Status as Network};
@@ -89,6 +90,10 @@ impl Router {
 
     pub fn sync(&self) -> Result<(), String> {
         self.runtime.block_on(self.api.sync(())).map(drop).map_err(|error| error.message().into())
+    }
+
+    pub fn key(&self) -> Option<Wireguard> {
+        self.api.network.encryption.borrow().own
     }
 
     pub fn metrics(&self) -> String {

@@ -23,13 +23,13 @@ const LENIENCY: &str =
     "cd /proc/sys/net/netfilter; cat nf_conntrack_tcp_be_liberal nf_conntrack_tcp_ignore_invalid_rst";
 
 /// Both ends of a flow, which a round trip leaves with nothing to read.
-enum Flow {
+pub enum Flow {
     Tcp([TcpStream; 2]),
     Udp([UdpSocket; 2]),
 }
 
 impl Flow {
-    fn tcp(client: &Pod, server: &Pod, to: SocketAddr) -> Self {
+    pub fn tcp(client: &Pod, server: &Pod, to: SocketAddr) -> Self {
         let listener = server.host.listen(to.port() % SERVICE_PORTS);
         let ends = [client.host.connect(to).unwrap(), listener.accept().unwrap().0];
         for end in &ends {
@@ -39,11 +39,11 @@ impl Flow {
         Self::Tcp(ends)
     }
 
-    fn udp(client: &Pod, server: &Pod, to: SocketAddr) -> Self {
+    pub fn udp(client: &Pod, server: &Pod, to: SocketAddr) -> Self {
         Self::Udp(datagrams(client, server, to))
     }
 
-    fn exchange(&self, count: u64, length: usize) {
+    pub fn exchange(&self, count: u64, length: usize) {
         for round in 0..count {
             let sent = Vec::from_iter((0..length).map(|index| (index as u64 * 7 + round) as u8));
             for (from, to) in [(0, 1), (1, 0)] {
@@ -72,7 +72,7 @@ fn datagrams(client: &Pod, server: &Pod, to: SocketAddr) -> [UdpSocket; 2] {
 }
 
 /// At a new port, since a child process of another test can hold a closed socket for a moment.
-fn at(server: &Pod, family: Family) -> SocketAddr {
+pub fn at(server: &Pod, family: Family) -> SocketAddr {
     static PORT: AtomicU16 = AtomicU16::new(1000);
     (server.address(family), PORT.fetch_add(1, Ordering::Relaxed)).into()
 }
@@ -114,7 +114,7 @@ fn slow_packets(cluster: &Cluster, work: impl FnOnce()) -> u64 {
 }
 
 #[track_caller]
-fn assert_on_shortcut(cluster: &Cluster, flow: &Flow, what: &str) {
+pub fn assert_on_shortcut(cluster: &Cluster, flow: &Flow, what: &str) {
     let slow = slow_packets(cluster, || flow.exchange(ROUND_TRIPS, 1001));
     assert!(slow < ROUND_TRIPS / 3, "{what}: {slow} packets took the slow path");
 }

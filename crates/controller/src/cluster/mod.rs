@@ -6,6 +6,7 @@
 mod addon;
 mod groups;
 pub mod input;
+mod keys;
 mod pods;
 mod policies;
 pub mod selector;
@@ -16,6 +17,7 @@ mod tiers;
 use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 
+use hostlane_model::view::Encryption;
 use input::{Key, Node};
 pub use pods::Sandboxes;
 pub use policies::Size;
@@ -28,6 +30,7 @@ pub struct Cluster {
     default_mode: Mode,
     addon: Option<addon::Addon>,
     nodes: HashMap<String, Node>,
+    keys: keys::Keys,
     pods: pods::Pods,
     groups: groups::Groups,
     policies: policies::Policies,
@@ -72,11 +75,19 @@ impl Kind {
 }
 
 /// A router's word on its node.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Report {
     pub sandboxes: Sandboxes,
     pub used_services: BTreeSet<SocketAddr>,
     pub enforces_tiers: bool,
+    pub encryption: Encryption,
+}
+
+impl Default for Report {
+    fn default() -> Self {
+        let (sandboxes, used_services) = Default::default();
+        Self { sandboxes, used_services, enforces_tiers: false, encryption: Encryption::Off }
+    }
 }
 
 /// What an Event is about.
@@ -134,7 +145,8 @@ impl Cluster {
 
     /// `None` notes that the router fell silent. What it last needed stands.
     pub fn set_report(&mut self, node: &str, report: Option<Report>) {
-        let sandboxes = report.map(|Report { sandboxes, used_services, enforces_tiers }| {
+        let sandboxes = report.map(|Report { sandboxes, used_services, enforces_tiers, encryption }| {
+            self.set_encryption(node, encryption);
             self.set_needs(node, used_services, enforces_tiers);
             sandboxes
         });

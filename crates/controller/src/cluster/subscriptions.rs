@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use hostlane_model::policy::GroupId;
 use hostlane_model::service::ServicePort;
-use hostlane_model::view::{Change, LocalPod, PolicyName};
+use hostlane_model::view::{self, Change, LocalPod, PolicyName};
 
 use super::Cluster;
 use super::input::Node;
@@ -242,7 +242,8 @@ impl Cluster {
     }
 
     fn node_change(&self, name: &str) -> Change {
-        Change::Node(name.into(), self.nodes.get(name).map(|node| node.network.clone()))
+        let whole = |node: &Node| view::Node { encryption: self.keys.of(name), ..node.network.clone() };
+        Change::Node(name.into(), self.nodes.get(name).map(whole))
     }
 
     fn service_at(&self, address: SocketAddr, node: &str) -> Change {

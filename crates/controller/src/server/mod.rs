@@ -11,11 +11,12 @@ use hostlane_api::address;
 use hostlane_api::controller::controller_server::{Controller, ControllerServer};
 use hostlane_api::controller::{
     Addresses, Answer, Certificate, Chunk, Done, EnrolRequest, Event, Identities, Identity, MAX_IDENTIFIED,
-    MAX_USED_SERVICES, Question, Sandboxes, Subscription, endpoint,
+    MAX_USED_SERVICES, Question, Sandboxes, Subscription, endpoint, wireguard,
 };
 use hostlane_api::listener::Listener;
 use hostlane_api::tls::{CONTROLLER_NAME, caller_node};
 use hostlane_model::budget::Budget;
+use hostlane_model::view::Encryption;
 pub use tokens::Reviewer;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -225,5 +226,10 @@ fn decode_report(report: Sandboxes) -> Result<Report, Status> {
         sandboxes: sandboxes.collect::<Result<_, Status>>()?,
         used_services: used_services.collect::<Result<_, _>>()?,
         enforces_tiers: report.enforces_tiers,
+        encryption: match report.wireguard {
+            Some(it) => Encryption::On(wireguard(it)?),
+            None if report.encrypts => Encryption::Keyless,
+            None => Encryption::Off,
+        },
     })
 }

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod api;
+mod keys;
 mod naive;
 mod parsers;
 mod policy;

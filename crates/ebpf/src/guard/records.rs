@@ -116,7 +116,7 @@ records! {
         pub id: u32,
         pub link: u32,
         pub inner_link: u32,
-        pub reserved: u32,
+        pub encrypted_link: u32,
     }
 
     pub struct Peer {

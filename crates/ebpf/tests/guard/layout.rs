@@ -34,7 +34,7 @@ fn every_field_lies_where_the_guard_has_it() {
         OBJECT;
         tag Tag: sandbox port_id ticket local peer peer_pod local_port peer_port peer_pod_port role slot reserved shadow;
         pod Pod: max_connections time_waits;
-        namespace Namespace: cookie id link inner_link reserved;
+        namespace Namespace: cookie id link inner_link encrypted_link;
         peer Peer: own_node next_hop uplink;
         usage Usage: dialed accepted closed released bytes_sent bytes_received;
         close_counts CloseCounts: closed short_lived;

@@ -22,7 +22,7 @@ use hostlane_api::tls::Credentials;
 use hostlane_model::paths::Paths;
 use hostlane_model::sandbox::{PodRef, SandboxId};
 use hostlane_model::service::ServicePort;
-use hostlane_model::view::Update;
+use hostlane_model::view::{Update, Wireguard};
 use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use tokio::sync::{mpsc, watch};
@@ -110,9 +110,20 @@ impl Controller {
         });
         let mut used = self.0.used.lock();
         used.forget_what_has_gone(snapshot);
-        let report =
-            Sandboxes { sandboxes: sandboxes.collect(), used_services: used.list(), enforces_tiers: true };
+        let report = Sandboxes {
+            sandboxes: sandboxes.collect(),
+            used_services: used.list(),
+            enforces_tiers: true,
+            encrypts: snapshot.encrypts,
+            wireguard: self.0.sandboxes.borrow().as_ref().and_then(|it| it.wireguard.clone()),
+        };
         replace_if_changed(&self.0.sandboxes, Some(report));
+    }
+
+    pub fn report_key(&self, own: Option<Wireguard>) {
+        self.0
+            .sandboxes
+            .send_modify(|report| report.iter_mut().for_each(|it| it.wireguard = own.map(Into::into)));
     }
 
     /// Has the controller send this Service for as long as the pod runs, and waits if it is missing.

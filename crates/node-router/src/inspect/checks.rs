@@ -97,7 +97,7 @@ pub fn all(router: &Router) -> Vec<Check> {
             "tunnel",
             "the node's neighbours answer through it, at the full MTU",
             Outcome::Fail,
-            tunnel_fault(&status, config).as_deref(),
+            tunnel_fault(&status, router).as_deref(),
         ),
         check(
             "forwarding",
@@ -133,6 +133,23 @@ pub fn all(router: &Router) -> Vec<Check> {
         ),
         check("limits", "every limit holds on both paths", limits_severity, unlimited.as_deref()),
     ]);
+    if let Some(encryption) = &status.encryption {
+        let named = |nodes: &[String], trouble| {
+            let names = listed(nodes.iter().cloned())?;
+            Some(format!("{trouble} {} node(s): {names}", nodes.len()))
+        };
+        let dropped = encryption.public_key.is_none().then(|| "the node has no WireGuard device".into());
+        let dropped =
+            dropped.or_else(|| named(&encryption.without_key, "packets are dropped, for want of a key, to"));
+        let severity = if dropped.is_some() { Outcome::Fail } else { Outcome::Warn };
+        let trouble = dropped.or_else(|| named(&encryption.in_clear, "packets go in clear to"));
+        checks.push(check(
+            "encryption",
+            "pods' traffic to every node goes through WireGuard",
+            severity,
+            trouble.as_deref(),
+        ));
+    }
     if status.addon {
         checks.retain(|it| !OF_THE_OVERLAY.contains(&&*it.name));
         let limited = lane.pods.values().filter(|pod| pod.ineligible == Some(Reason::Limit)).count();
@@ -154,11 +171,13 @@ pub fn forwarding_fault(router: &Router) -> Option<String> {
     families.find_map(platform::legacy_forwarding)
 }
 
-fn tunnel_fault(status: &NodeStatus, config: &Config) -> Option<String> {
+fn tunnel_fault(status: &NodeStatus, router: &Router) -> Option<String> {
+    let (config, snapshot) = (&router.inputs.config, router.snapshot());
+    let port = |node| if snapshot.encrypts_to(node) { config.wireguard_port } else { config.vxlan_port };
     listed(status.tunnels.iter().filter_map(|(node, outcome)| match outcome {
         Tunnel::Works => None,
         Tunnel::OnlySmallPackets => Some(format!("{node} answers only small packets: lower overlay.mtu")),
-        Tunnel::NoAnswer => Some(format!("{node} does not answer: open UDP {} both ways", config.vxlan_port)),
+        Tunnel::NoAnswer => Some(format!("{node} does not answer: open UDP {} both ways", port(node))),
     }))
 }
 

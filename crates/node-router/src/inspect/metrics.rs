@@ -105,6 +105,15 @@ fn encode_node(scrape: &mut Scrape<'_>, router: &Router) -> fmt::Result {
         router.lost.borrow().len() as u64,
     )?;
     encode_health(scrape, router, &status)?;
+    if let Some(it) = &status.encryption {
+        let nodes = [
+            ("encrypted", it.encrypted),
+            ("in-clear", it.in_clear.len()),
+            ("without-key", it.without_key.len()),
+        ];
+        let nodes = nodes.map(|(state, count)| ([("state", state)], count as u64));
+        scrape.gauges("encryption_peers", "Other nodes, by how pods' packets reach them", nodes)?;
+    }
     let mut by_path = BTreeMap::from([([("path", "lane"), ("reason", "")], 0)]);
     for pod in pods::statuses(router, &Filter::default()).values() {
         let labels = [("path", pod.path.label()), ("reason", pod.reason.map_or("", Reason::label))];

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use hostlane_model::report::{Filter, NodeStatus, Path, Tunnel};
+use hostlane_model::view::Encryption;
 
 use super::pods;
 use super::router::Router;
@@ -31,6 +32,7 @@ pub fn status(router: &Router) -> NodeStatus {
         lane_pods: pods.values().filter(|pod| pod.path == Path::Lane).count(),
         peers,
         tunnels: router.tunnels.borrow().clone(),
+        encryption: snapshot.encrypts.then(|| router.network.encryption.borrow().status.clone()),
     }
 }
 
@@ -46,7 +48,14 @@ pub fn runtime_fault(router: &Router) -> Option<String> {
 pub fn abilities(router: &Router) -> BTreeMap<String, bool> {
     let (status, config, snapshot) = (status(router), &router.inputs.config, router.snapshot());
     let (has_neighbours, failsafe) = (!snapshot.neighbours().is_empty(), router.network.failsafe_fault());
-    let has_tunnel = status.tunnels.values().any(|it| *it == Tunnel::Works);
+    // A neighbour that has yet to encrypt says nothing about WireGuard's port.
+    let has_key = |node: &str| {
+        snapshot.encrypts
+            && snapshot.view.nodes.get(node).is_some_and(|it| matches!(it.encryption, Encryption::On(_)))
+    };
+    let needs_key = status.tunnels.keys().any(|node| has_key(node));
+    let has_tunnel =
+        status.tunnels.iter().any(|(node, it)| *it == Tunnel::Works && has_key(node) == needs_key);
     let has_peer = status.peers.iter().any(|(node, failure)| *node != status.node && failure.is_none());
     let assumed = if config.assume_unencrypted { ", over a base that is assumed not to encrypt" } else { "" };
     let all = [

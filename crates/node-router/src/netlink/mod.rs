@@ -5,6 +5,7 @@ pub mod routing;
 pub mod rule;
 pub mod tc;
 pub mod watch;
+pub mod wireguard;
 pub mod xfrm;
 
 use hostlane_kernel::netlink;

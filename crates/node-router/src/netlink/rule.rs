@@ -27,6 +27,7 @@ pub enum Field {
     Family,
     Transport,
     Priority,
+    Mark,
     Source(Family),
     Destination(Family),
     /// An offset and a length in bytes, from the start of the transport header.
@@ -72,6 +73,7 @@ impl Field {
             Self::Family => meta(MetaKey::Nfproto, 1),
             Self::Transport => meta(MetaKey::L4Proto, 1),
             Self::Priority => meta(MetaKey::Priority, 4),
+            Self::Mark => meta(MetaKey::Mark, 4),
             Self::Source(family) => header(NETWORK, by(family, 12, 8), by(family, 4, 16)),
             Self::Destination(family) => header(NETWORK, by(family, 16, 24), by(family, 4, 16)),
             Self::Header(offset, length) => header(TRANSPORT, offset, length),
@@ -175,6 +177,11 @@ impl Rule {
     pub fn set_meta(self, key: MetaKey, value: &[u8]) -> Self {
         let set = Expressions::Meta(vec![Meta::Key(key), Meta::SourceRegister(REGISTER)]);
         self.store(REGISTER, data(value)).and(set)
+    }
+
+    pub fn add_to_mark(self, bits: u32) -> Self {
+        let set = Expressions::Meta(vec![Meta::Key(MetaKey::Mark), Meta::SourceRegister(REGISTER)]);
+        self.load(&[Field::Mark]).mask(&(!bits).to_ne_bytes(), &bits.to_ne_bytes()).and(set)
     }
 
     pub fn set_dscp(self, family: Family, dscp: u8) -> Self {

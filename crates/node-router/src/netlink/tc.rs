@@ -1,4 +1,4 @@
-//! The few traffic-control requests that shaping, the shortcut, the failsafe and the flow table need.
+//! The few traffic-control requests that hostlane's filters and the shaper's queues need.
 
 use std::collections::HashMap;
 use std::io;
@@ -54,6 +54,8 @@ pub enum Place {
     Shaper,
     /// Last, so that every other filter still sees every packet.
     Shortcut,
+    /// On two links that have no other.
+    Wireguard,
 }
 
 /// Its calls block.
@@ -174,7 +176,7 @@ fn clsact(link: u32) -> TcMessage {
 fn filter(link: u32, hook: Hook, place: Place) -> TcMessage {
     let (priority, handle) = match place {
         Place::Flows => (1, FILTER_HANDLE + 1),
-        Place::Failsafe => (1, FILTER_HANDLE),
+        Place::Failsafe | Place::Wireguard => (1, FILTER_HANDLE),
         Place::Shaper => (2, FILTER_HANDLE),
         Place::Shortcut => (0xfff0, FILTER_HANDLE),
     };

@@ -1,7 +1,9 @@
 //! The overlay. The rest of the router knows it only by [`start`], [`of_base`], [`Status`] and [`uninstall`].
 
 mod conflist;
+mod encryption;
 mod routes;
+mod rules;
 mod topology;
 mod vxlan;
 
@@ -9,12 +11,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
-use hostlane_model::wiring::PodNetwork;
+use hostlane_model::wiring::{ENCRYPTED_LINK, PodNetwork, tunnel_overhead};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep_until};
 
 use self::conflist::Conflist;
+use self::encryption::Encryption;
 use self::topology::Topology;
 use crate::config::Config;
 use crate::enforce::{self, Enforced, INSPECTION, RETRY, firewall};
@@ -33,6 +36,7 @@ pub struct Status {
     pub shortcut: Shortcut,
     /// Why policy would not hold for a new pod.
     pub refusal: watch::Receiver<Option<String>>,
+    pub encryption: watch::Receiver<encryption::State>,
 }
 
 /// Works in the network namespace of the runtime's threads.
@@ -49,10 +53,20 @@ pub fn start(
     let enforced = enforce::start(config.clone(), snapshots, shortcut.clone(), flows, tasks)?;
     let (netlink, conflist) = (connect()?, Conflist::default());
     let ((status, statuses), (refusal, refusals)) = (watch::channel(None), watch::channel(None));
-    let network =
-        Network { config, shaping, shortcut: shortcut.clone(), netlink, conflist, refusal, wired: None };
+    let (encryption, wired) = (Encryption::default(), None);
+    let encrypted = encryption.state.subscribe();
+    let network = Network {
+        config,
+        shaping,
+        shortcut: shortcut.clone(),
+        encryption,
+        netlink,
+        conflist,
+        refusal,
+        wired,
+    };
     tasks.spawn("network", network.run(enforced, changes, status));
-    Ok(Status { enforced: statuses, shortcut, refusal: refusals })
+    Ok(Status { enforced: statuses, shortcut, refusal: refusals, encryption: encrypted })
 }
 
 /// For add-on mode, in which there is nothing to set up, and the shaper stays idle.
@@ -64,7 +78,8 @@ pub fn of_base(mut snapshots: Snapshots, shaping: Shaping, tasks: &Tasks) -> Sta
         status.send_replace(Some(Enforced { revision: u64::MAX, ..Enforced::default() }));
         std::future::pending().await
     });
-    Status { enforced: statuses, shortcut: Shortcut::default(), refusal: watch::channel(None).1 }
+    let (refusal, encryption) = (watch::channel(None).1, watch::Sender::default().subscribe());
+    Status { enforced: statuses, shortcut: Shortcut::default(), refusal, encryption }
 }
 
 impl Status {
@@ -99,6 +114,7 @@ pub async fn uninstall(run: &Path) -> Result<()> {
     // Links first, so that no pod is left connected and unfiltered.
     let unwired = routes::remove(&netlink, &links).await;
     unwired
+        .and(rules::reconcile(&netlink, None).await)
         .and(shaping::remove(&netlink, &links).await)
         .and(shortcut::remove(&links, run))
         .and(firewall::remove())
@@ -114,6 +130,7 @@ struct Network {
     config: Arc<Config>,
     shaping: Shaping,
     shortcut: Shortcut,
+    encryption: Encryption,
     netlink: rtnetlink::Handle,
     conflist: Conflist,
     refusal: watch::Sender<Option<String>>,
@@ -135,6 +152,7 @@ impl Network {
                 _ = changes.next() => self.wired = None,
                 () = sleep_until(due) => {
                     self.shortcut.doubt();
+                    self.encryption.doubt();
                     (self.wired, due) = (None, Instant::now() + INSPECTION);
                 }
             }
@@ -170,12 +188,18 @@ impl Network {
 
     async fn wire(&mut self, topology: &Topology) -> Result<()> {
         sysctl::enable_forwarding(&topology.ranges)?;
-        let links = vxlan::links(&self.netlink).await?;
-        let device = vxlan::ensure(&self.netlink, &self.config, topology, &links).await?;
+        let mut links = vxlan::links(&self.netlink).await?;
+        let mut device = vxlan::ensure(&self.netlink, &self.config, topology, &links).await?;
+        let mtu = device.mtu + tunnel_overhead(topology.address.0.is_ipv4());
+        // Without it, the nodes that do not encrypt can still be reached.
+        let encrypted = block_in_place(|| self.encryption.reconcile(&self.config, topology, mtu, &mut links));
+        device.carriers.uplinks.extend(links.get(ENCRYPTED_LINK).map(|link| link.header.index));
         self.shaping.reconcile(&self.netlink, &topology.limited, &device.carriers, &links).await;
         let pods = Vec::from_iter(topology.pods.iter().map(|(id, _)| *id));
         block_in_place(|| self.shortcut.reconcile(&self.config, &pods, &device.carriers, &links));
-        routes::reconcile(&self.netlink, topology, device.index, &links).await?;
+        // Before the routes: the tunnel would remember a lookup that it made without the rule.
+        let ruled = rules::reconcile(&self.netlink, self.config.encryption.then_some(topology)).await;
+        encrypted.and(ruled).and(routes::reconcile(&self.netlink, topology, device.index, &links).await)?;
         let network = PodNetwork { ranges: topology.ranges.clone(), mtu: device.mtu };
         self.conflist.reconcile(&self.config.cni, &network).await
     }

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, ensure};
 use hostlane_model::address::{Family, NodeIp, PodIp, tunnel_address};
 use hostlane_model::sandbox::SandboxId;
+use hostlane_model::view::{Encryption, Wireguard};
 use hostlane_model::wiring::{Mac, tunnel_mac};
 use ipnet::IpNet;
 
@@ -23,7 +24,12 @@ pub struct Topology {
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Peer {
+    pub name: String,
+    /// The tunnel's end, which is one of `addresses`.
     pub address: NodeIp,
+    pub addresses: Vec<NodeIp>,
+    pub is_encrypted: bool,
+    pub wireguard: Option<Wireguard>,
     pub mac: Mac,
     pub ranges: Vec<IpNet>,
 }
@@ -41,7 +47,11 @@ impl Topology {
         let peers = others.filter_map(|(name, node)| {
             let address = *node.addresses.iter().find(|theirs| theirs.family() == address.family())?;
             Some(Peer {
+                name: name.clone(),
                 address,
+                addresses: node.addresses.clone(),
+                is_encrypted: snapshot.encrypts_to(name),
+                wireguard: if let Encryption::On(it) = node.encryption { Some(it) } else { None },
                 mac: tunnel_mac(name),
                 ranges: node.pod_cidrs.iter().map(IpNet::trunc).collect(),
             })

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
 use hostlane_model::address::tunnel_address;
-use hostlane_model::wiring::{MIN_IPV6_MTU, TUNNEL, VNI, tunnel_overhead};
+use hostlane_model::wiring::{MIN_IPV6_MTU, TUNNEL, VNI, tunnel_overhead, wireguard_overhead};
 use ipnet::IpNet;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope};
 use rtnetlink::packet_route::link::{InfoData, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage};
@@ -45,7 +45,9 @@ pub async fn ensure(netlink: &Handle, config: &Config, topology: &Topology, link
     let uplinks = uplinks(netlink, topology, &addresses).await?;
     // While the uplink is away, the MTU stays as it was.
     let present = || find!(links.get(TUNNEL)?.attributes, LinkAttribute::Mtu).copied();
-    let mtu = config.mtu.or_else(|| detect_mtu(topology, links, &uplinks)).or_else(present);
+    let mtu = config.mtu.or_else(|| detect_mtu(topology, links, &uplinks));
+    let overhead = if config.encryption { wireguard_overhead(topology.address.0.is_ipv4()) } else { 0 };
+    let mtu = mtu.map(|it| it.saturating_sub(overhead).max(least_mtu(topology).min(it))).or_else(present);
     let mtu = mtu.with_context(|| format!("no link has the node's address, {}", topology.address))?;
     let link = match links.get(TUNNEL) {
         Some(link) if fits(link, &settings(config, topology)) => link.clone(),
@@ -159,7 +161,14 @@ async fn uplinks(netlink: &Handle, topology: &Topology, addresses: &[AddressMess
 fn detect_mtu(topology: &Topology, links: &Links, uplinks: &[u32]) -> Option<u32> {
     let used = links.iter().filter(|(name, link)| *name != TUNNEL && uplinks.contains(&link.header.index));
     let smallest = used.filter_map(|(_, link)| find!(link.attributes, LinkAttribute::Mtu)).min()?;
-    // Below this the tunnel fragments, which is slow but works.
-    let floor = if topology.ranges.iter().any(|range| range.addr().is_ipv6()) { MIN_IPV6_MTU } else { 576 };
-    Some(smallest.saturating_sub(tunnel_overhead(topology.address.0.is_ipv4())).clamp(floor, MAX_MTU))
+    Some(
+        smallest
+            .saturating_sub(tunnel_overhead(topology.address.0.is_ipv4()))
+            .clamp(least_mtu(topology), MAX_MTU),
+    )
+}
+
+/// Where the link leaves less than this, the tunnel fragments, which is slow but works.
+fn least_mtu(topology: &Topology) -> u32 {
+    if topology.ranges.iter().any(|range| range.addr().is_ipv6()) { MIN_IPV6_MTU } else { 576 }
 }

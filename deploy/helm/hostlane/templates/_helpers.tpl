@@ -132,6 +132,11 @@ livenessProbe:
 {{- end }}
 
 {{/* Values that are reused from 0.1.0 lack it. */}}
+{{- define "hostlane.wireguardPort" -}}
+{{ int (.Values.encryption.port | default 9645) }}
+{{- end }}
+
+{{/* The same. */}}
 {{- define "hostlane.apiPort" -}}
 {{- .Values.controller.apiPort | default 9644 }}
 {{- end }}
@@ -164,12 +169,15 @@ livenessProbe:
 {{- fail (printf "lane.ports must be FIRST-LAST with 1024 <= FIRST < LAST <= 65535, not %s" .Values.lane.ports) }}
 {{- end }}
 {{- if include "hostlane.addon" . }}
-{{- $changed := dict "overlay.port" (ne (int .Values.overlay.port) 4789) "overlay.masquerade" (not .Values.overlay.masquerade) "policy.denyAction" (ne .Values.policy.denyAction "drop") "priorityNamespaces" .Values.priorityNamespaces }}
+{{- $changed := dict "overlay.port" (ne (int .Values.overlay.port) 4789) "overlay.masquerade" (not .Values.overlay.masquerade) "policy.denyAction" (ne .Values.policy.denyAction "drop") "priorityNamespaces" .Values.priorityNamespaces "encryption.enabled" (.Values.encryption).enabled }}
 {{- range $name, $isChanged := $changed }}
 {{- if $isChanged }}
 {{- fail (printf "%s needs hostlane's own overlay, and has no effect with mode=addon" $name) }}
 {{- end }}
 {{- end }}
+{{- end }}
+{{- if and (.Values.encryption).enabled (eq (include "hostlane.wireguardPort" . | int) (int .Values.overlay.port)) }}
+{{- fail (printf "encryption.port and overlay.port are both %d" (int .Values.overlay.port)) }}
 {{- end }}
 {{- $taken := dict }}
 {{- $ports := dict "controller.apiPort" (include "hostlane.apiPort" . | int) }}

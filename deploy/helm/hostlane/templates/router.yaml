@@ -62,6 +62,11 @@ spec:
             {{- end }}
             - --masquerade={{ .Values.overlay.masquerade }}
             - --shortcut={{ dig "shortcut" true .Values.overlay }}
+            {{- if (.Values.encryption).enabled }}
+            - --encryption=true
+            - --wireguard-port={{ include "hostlane.wireguardPort" . }}
+            - --key-generation={{ int64 (.Values.encryption.keyGeneration | default 1) }}
+            {{- end }}
             - --flows={{ dig "enabled" true (.Values.flows | default dict) }}
             - --flow-log={{ (.Values.flows).log | default false }}
             - --lane-ports={{ .Values.lane.ports }}

@@ -24,13 +24,15 @@ use crate::snapshot::Snapshot;
 pub const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
 pub const TCP: u8 = libc::IPPROTO_TCP as u8;
 pub const UDP: u8 = libc::IPPROTO_UDP as u8;
-const RAW: i32 = libc::NF_IP_PRI_RAW;
+pub const RAW: i32 = libc::NF_IP_PRI_RAW;
 const SYN_OPTION: u8 = 254;
 const INVALID: u32 = 1;
 pub const ESTABLISHED: u32 = 2;
 pub const UNTRACKED: u32 = 64;
 const RELATED: u32 = 4;
 pub const NEW: u32 = 8;
+
+pub type Chains = Vec<(&'static str, Option<Hook>, Vec<Rule>)>;
 
 pub fn rule() -> Rule {
     Rule::default()
@@ -84,8 +86,12 @@ pub fn add_sets(ruleset: &mut Ruleset, snapshot: &Snapshot) {
 }
 
 pub fn add_chains(ruleset: &mut Ruleset, config: &Config) {
-    // Each rule is made once per family. Of one that does not depend on the family, one copy is kept.
-    let [v4, v6] = FAMILIES.map(|family| chains(config, family));
+    add_for_each_family(ruleset, |family| chains(config, family));
+}
+
+/// Of a rule that does not depend on the family, one copy is kept.
+pub fn add_for_each_family(ruleset: &mut Ruleset, chains: impl Fn(Family) -> Chains) {
+    let [v4, v6] = FAMILIES.map(chains);
     for ((name, hook, v4), (.., v6)) in v4.into_iter().zip(v6) {
         let mut rules: Vec<_> = v4.into_iter().zip(v6).flat_map(<[Rule; 2]>::from).collect();
         rules.dedup();
@@ -93,7 +99,7 @@ pub fn add_chains(ruleset: &mut Ruleset, config: &Config) {
     }
 }
 
-fn chains(config: &Config, family: Family) -> Vec<(&'static str, Option<Hook>, Vec<Rule>)> {
+fn chains(config: &Config, family: Family) -> Chains {
     let [nodes, sources, pod_ranges, own_ranges] =
         ["nodes", "sources", "pod_ranges", "own_ranges"].map(|name| set_name(name, family));
     let (source, destination, tunnel) = (Source(family), Destination(family), link(TUNNEL));

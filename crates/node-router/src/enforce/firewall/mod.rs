@@ -1,6 +1,7 @@
 //! The nftables table `inet hostlane`. Every call blocks until the kernel has answered.
 
 mod base;
+mod encryption;
 mod foreign;
 mod marks;
 mod policy;
@@ -70,6 +71,7 @@ impl Firewall {
         let mut next = Ruleset::default();
         base::add_chains(&mut next, config);
         base::add_sets(&mut next, snapshot);
+        encryption::add(&mut next, config, snapshot);
         marks::add(&mut next, snapshot);
         policy::add(&mut next, &self.hasher, snapshot);
 

@@ -253,6 +253,14 @@ impl Pairs {
     fn ask_witness(&mut self, facts: &Facts, sessions: &mut Sessions, pair: Pair) -> Option<()> {
         let known = self.known.get_mut(&pair)?;
         known.due = facts.now + INTERVAL;
+        // Without WireGuard both paths are lost, while the routers still talk. That is a partition, and no filter.
+        let (node, ends) = &known.node;
+        if known.is_suspect()
+            && facts.snapshot.encrypts_to(node)
+            && sessions.for_dial(node, *ends, facts.now).is_err()
+        {
+            known.misses = 0;
+        }
         let link = sessions.keep(&known.node.0, known.node.1, facts.now).link.clone();
         self.begin(facts, pair, Some(&link), false)
     }

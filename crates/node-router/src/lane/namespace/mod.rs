@@ -18,7 +18,7 @@ use hostlane_ebpf::guard::boundary::{self, Way};
 use hostlane_ebpf::guard::{Guard, records};
 use hostlane_kernel::{host, netns};
 use hostlane_model::address::NodeIp;
-use hostlane_model::wiring::{LANE_LINK, LANE_MAC};
+use hostlane_model::wiring::{ENCRYPTED_LINK, LANE_LINK, LANE_MAC};
 use netlink_packet_core::NLM_F_CREATE;
 use rtnetlink::packet_route::RouteNetlinkMessage::NewLink;
 use rtnetlink::packet_route::link::{InfoData, InfoVeth, LinkAttribute};
@@ -28,6 +28,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::handle::Lane;
 use super::rules::{Fault, Obstacle, Uplinks};
+use super::teardown;
 use crate::config::Config;
 use crate::enforce::{INSPECTION, RETRY};
 use crate::netlink::routing::Routing;
@@ -70,6 +71,9 @@ impl Namespace {
                 Ok(uplinks) => (Some(uplinks), None),
                 Err(error) => {
                     due = due.min(Instant::now() + RETRY);
+                    if self.config.encryption {
+                        teardown::stop_clear_packets();
+                    }
                     (None, Some(format!("the lane's namespace is not up to date: {error:#}")))
                 }
             };
@@ -160,7 +164,8 @@ impl Namespace {
         let inner = inner_links.values().find(|it| it.header.index == inner_link)?;
         find!(inner.attributes, LinkAttribute::Link).filter(|peer| **peer == link)?;
         let id = *find!(outer.attributes, LinkAttribute::LinkNetNsId)? as u32;
-        Some(records::Namespace { cookie: self.cookie, id, link, inner_link, reserved: 0 })
+        let encrypted_link = links.get(ENCRYPTED_LINK).map_or(0, |it| it.header.index);
+        Some(records::Namespace { cookie: self.cookie, id, link, inner_link, encrypted_link })
     }
 
     fn create_link(&self, links: &Links) -> Result<()> {

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use hostlane_model::address::NodeIp;
 use hostlane_model::sandbox::LINK_PREFIX;
 use hostlane_model::view::Node;
-use hostlane_model::wiring::{TUNNEL, tunnel_overhead};
+use hostlane_model::wiring::{ENCRYPTED_LINK, MIN_IPV6_MTU, TUNNEL, tunnel_overhead};
 use ipnet::IpNet;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressScope};
 use rtnetlink::packet_route::link::{LinkAttribute, LinkLayerType, LinkMessage};
@@ -39,9 +39,21 @@ pub fn find(
     let overhead = tunnel_overhead(own.addresses.first().is_none_or(|address| address.0.is_ipv4()));
     let path_mtu = pod_mtu.map_or(u32::MAX, |mtu| mtu + overhead);
     let protected = xfrm::protected()?;
-    let way = |node: &Node, source: IpAddr, destination: IpAddr| {
+    let way = |name: &str, node: &Node, source: IpAddr, destination: IpAddr| {
         if source == destination {
             return Ok(Uplink { source, next_hop: destination, link: LOOPBACK, mtu: 0 });
+        }
+        if snapshot.encrypts_to(name) {
+            // Without the link, the node must stay known to the boundary, which then drops its packets.
+            let link = links.get(ENCRYPTED_LINK);
+            let mtu =
+                link.and_then(|it| find!(it.attributes, LinkAttribute::Mtu).copied()).unwrap_or(MIN_IPV6_MTU);
+            return Ok(Uplink {
+                source,
+                next_hop: destination,
+                link: link.map_or(0, |it| it.header.index),
+                mtu,
+            });
         }
         // A redirect skips the node's policies, so the lane would send in clear what the overlay does not.
         if protected.iter().any(|(from, to)| covers(from, own) && covers(to, node)) {
@@ -60,8 +72,8 @@ pub fn find(
             mtu: mtu_of(&route).unwrap_or(link_mtu).min(link_mtu).min(path_mtu),
         })
     };
-    let ends = snapshot.machines().filter_map(|(_, node)| Some((node, own.lane_to(node)?)));
-    Ok(ends.map(|(node, (source, destination))| (destination, way(node, source.0, destination.0))).collect())
+    let ends = snapshot.machines().filter_map(|(name, node)| Some((name, node, own.lane_to(node)?)));
+    Ok(ends.map(|(name, node, (from, to))| (to, way(name, node, from.0, to.0))).collect())
 }
 
 /// The links on which lane packets may arrive. An answer need not come back the way that its question left.

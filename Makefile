@@ -22,11 +22,14 @@ CROSS := $(if $(CPU),--target $(CPU)-unknown-linux-gnu --config 'target.$(CPU)-u
 suite = $(CARGO) test $(WORKSPACE) --test $(1) --no-run && \
 	MAKEFLAGS= LAB_NAME=$${LAB_NAME:-$(1)} $(LAB)/with cargo test $(WORKSPACE) --offline --test $(1) -- $(2) $(ARGS)
 
+RDMA_LAB := LAB_VMS='node1 node2' LAB_KERNEL=sid LAB_PROXY=nftables LAB_IMAGES=rdma \
+	LAB_HELM_ARGS='--set rdma.namespaces={rdma},rdma.maxObjects=256,metrics.tokenSecret=scraper'
+
 # For a base that enforces no NetworkPolicy.
 UNENFORCED := $(addprefix --skip ,truth_table:: policy_is_judged denies_it an_enforced)
 
 .PHONY: help build payload packages lab-tools lab-runtime lab-ready lab-up lab-reload lab-down \
-	demo bench bench-addon test test-unit test-e2e test-lab-faults test-families test-upgrade test-apps test-endurance test-operations test-addon test-conformance test-vm test-encryption test-arm64 test-kernel \
+	demo bench bench-addon test test-unit test-e2e test-lab-faults test-families test-upgrade test-apps test-endurance test-operations test-addon test-conformance test-vm test-encryption test-rdma bench-rdma test-arm64 test-kernel \
 	fuzz e2e-kind lint manifests image chart
 
 help: ## List the targets
@@ -51,6 +54,10 @@ bench: lab-ready ## Run the full benchmarks; ARGS go to hostlane-bench
 bench-addon: lab-ready ## Compare the lane with a VXLAN base alone
 	@LAB_NAME=$${LAB_NAME:-bench} LAB_CNI=vxlan LAB_ADDON=true $(LAB)/with \
 		$(TARGET)/$(HOSTLANE_PROFILE)/hostlane-bench run addon --out $(TARGET)/bench/addon $(ARGS)
+
+bench-rdma: lab-ready ## Compare pods' RDMA with the nodes' own, under QEMU
+	@$(LAB)/images/build rdma >/dev/null
+	@LAB_NAME=$${LAB_NAME:-bench} $(RDMA_LAB) $(LAB)/with $(TARGET)/$(HOSTLANE_PROFILE)/hostlane-bench rdma
 
 test: lab-ready test-unit ## Run the unit, namespace and end-to-end tests
 	@$(MAKE) --no-print-directory test-e2e ARGS='--skip lab::'
@@ -109,6 +116,10 @@ test-vm: lab-ready ## Run the main tests beside a Debian node under QEMU, on the
 
 test-encryption: lab-ready ## Run the tests of WireGuard on two Debian nodes under QEMU
 	export LAB_VMS='node1 node2' LAB_HELM_ARGS='--set encryption.enabled=true'; $(call suite,encryption,--test-threads 1)
+
+test-rdma: lab-ready ## Run verbs programs in pods, on two Debian nodes under QEMU
+	@$(LAB)/images/build rdma >/dev/null
+	export $(RDMA_LAB); $(call suite,rdma,--test-threads 1)
 
 test-arm64: lab-ready ## Run the socket cases on an arm64 node under QEMU
 	$(MAKE) --no-print-directory payload TARGETARCH=arm64

@@ -7,6 +7,7 @@ mod flows;
 mod load;
 mod measure;
 mod ratio;
+mod rdma;
 mod report;
 mod revocation;
 mod shapes;
@@ -34,6 +35,8 @@ enum Command {
     Demo,
     /// Run the benchmarks, and write JSON, tables and charts.
     Run(Run),
+    /// Compare RDMA between pods with RDMA between their nodes, and print one table.
+    Rdma,
     /// The load generator, which the benchmarks copy into pods.
     #[command(hide = true, subcommand)]
     Load(load::Load),
@@ -76,6 +79,10 @@ fn main() -> Result<()> {
     match Command::parse() {
         Command::Demo => demo(),
         Command::Run(options) => run(&options),
+        Command::Rdma => {
+            rdma::run();
+            Ok(())
+        }
         Command::Load(load) => load.run(),
     }
 }

@@ -142,6 +142,10 @@ impl Row for PodStatus {
             self.limits.dscp.map(|dscp| format!("dscp={dscp}")),
         ];
         let on_lane = self.lane.bytes_sent.saturating_add(self.lane.bytes_received);
+        let rdma = self.rdma.as_ref().map(|it| {
+            let (sent, received) = (bytes(it.bytes.bytes_sent), bytes(it.bytes.bytes_received));
+            format!("qps={},sent={sent},received={received}", it.queue_pairs)
+        });
         let remarks = Vec::from_iter(self.reason.map(because).into_iter().chain(self.advice.clone()));
         vec![
             ("NAMESPACE", self.namespace.clone()),
@@ -152,6 +156,7 @@ impl Row for PodStatus {
             ("OPEN", format!("{}/{}", self.lane.open, self.limits.max_connections.unwrap_or(0))),
             ("SENT", bytes(self.lane.bytes_sent)),
             ("RECEIVED", bytes(self.lane.bytes_received)),
+            ("RDMA", rdma.unwrap_or_default()),
             ("LIMITS", limits.into_iter().flatten().collect::<Vec<_>>().join(",")),
             ("REASON", remarks.join("; ")),
         ]

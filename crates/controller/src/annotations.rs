@@ -6,12 +6,14 @@ use clap::ValueEnum;
 use hostlane_model::limits::Limits;
 use hostlane_model::reason::Reason;
 use hostlane_model::report::DRAINED;
+use hostlane_model::view::Rdma;
 
 use crate::quantity;
 
 const PREFIX: &str = "hostlane.io/";
 const MODE: &str = "hostlane.io/mode";
 const INTERCEPT: &str = "hostlane.io/intercept";
+const RDMA: &str = "hostlane.io/rdma";
 const EGRESS_BANDWIDTH: &str = "kubernetes.io/egress-bandwidth";
 const INGRESS_BANDWIDTH: &str = "kubernetes.io/ingress-bandwidth";
 const CONNECTION_BANDWIDTH: &str = "hostlane.io/connection-bandwidth";
@@ -20,10 +22,11 @@ const MAX_CONNECTIONS: &str = "hostlane.io/max-connections";
 const ALLOW_LANE: &str = "hostlane.io/allow-lane";
 const MAX_EGRESS_BANDWIDTH: &str = "hostlane.io/max-egress-bandwidth";
 const MAX_INGRESS_BANDWIDTH: &str = "hostlane.io/max-ingress-bandwidth";
-const OWN_KEYS: [&str; 9] = [
+const OWN_KEYS: [&str; 10] = [
     MODE,
     DRAINED,
     INTERCEPT,
+    RDMA,
     CONNECTION_BANDWIDTH,
     DSCP,
     MAX_CONNECTIONS,
@@ -63,6 +66,7 @@ pub struct Annotations {
     mode: Value<Mode>,
     drained: Value<bool>,
     intercept: Value<Intercept>,
+    rdma: Value<bool>,
     egress_bandwidth: Value<u64>,
     ingress_bandwidth: Value<u64>,
     connection_bandwidth: Value<u64>,
@@ -85,6 +89,7 @@ impl Annotations {
             mode: reader.read(MODE, OVERLAY, mode),
             drained: reader.read(DRAINED, IGNORED, boolean),
             intercept: reader.read(INTERCEPT, "Go and static programs stay on the overlay", intercept),
+            rdma: reader.read(RDMA, "Pods get no RDMA device", boolean),
             egress_bandwidth: reader.read(EGRESS_BANDWIDTH, IGNORED, bandwidth),
             ingress_bandwidth: reader.read(INGRESS_BANDWIDTH, IGNORED, bandwidth),
             connection_bandwidth: reader.read(CONNECTION_BANDWIDTH, IGNORED, bandwidth),
@@ -133,6 +138,14 @@ impl Annotations {
 
     pub fn asks_for_seccomp(&self, namespace: &Self) -> bool {
         self.intercept.or(namespace.intercept) == Value::Good(Intercept::Seccomp)
+    }
+
+    pub fn rdma(&self, namespace: &Self) -> Rdma {
+        match self.rdma.or(namespace.rdma) {
+            Value::Absent | Value::Good(false) => Rdma::Unasked,
+            Value::Good(true) => Rdma::Asked,
+            Value::Bad => Rdma::InvalidAnnotation,
+        }
     }
 }
 

@@ -11,5 +11,7 @@ pub mod netns;
 pub mod passing;
 pub mod pod_sockets;
 pub mod program;
+pub mod rdma_cm;
 pub mod seccomp;
 pub mod socket;
+pub mod verbs;

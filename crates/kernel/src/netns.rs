@@ -1,14 +1,16 @@
 //! Working in another network namespace.
 
-use std::fs::File;
+use std::collections::HashMap;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::{panic, thread};
 
 use hostlane_wire::options::Socket;
-use nix::sched::{CloneFlags, setns};
+use nix::sched::{CloneFlags, setns, unshare};
 
 use crate::host;
 use crate::socket::Borrowed;
@@ -38,6 +40,25 @@ pub fn open(path: &Path) -> io::Result<File> {
     File::open(on_node(path)).map_err(|error| {
         io::Error::new(error.kind(), format!("network namespace {}: {error}", path.display()))
     })
+}
+
+/// An empty namespace, which lasts as long as the file.
+pub fn create() -> io::Result<File> {
+    on_own_thread(|| {
+        unshare(CloneFlags::CLONE_NEWNET)?;
+        File::open(OWN)
+    })
+}
+
+/// The processes in the namespaces at these paths, each with its namespace's key.
+pub fn processes<'a, K: Copy>(namespaces: impl Iterator<Item = (K, &'a Path)>) -> Vec<(K, u32)> {
+    let by_inode = namespaces.filter_map(|(key, path)| Some((open(path).ok()?.metadata().ok()?.ino(), key)));
+    let keys = HashMap::<_, _>::from_iter(by_inode);
+    let found = fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| {
+        let pid = entry.file_name().to_str()?.parse().ok()?;
+        Some((*keys.get(&fs::metadata(entry.path().join("ns/net")).ok()?.ino())?, pid))
+    });
+    found.collect()
 }
 
 /// Names the calling thread's namespace, as `SO_NETNS_COOKIE` does for each of its sockets.

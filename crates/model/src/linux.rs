@@ -6,6 +6,8 @@ use std::str::FromStr;
 
 /// The first whose connect hooks can choose the error.
 pub const OLDEST: Version = Version(6, 1, 0);
+/// The first in which Soft-RoCE works outside the node's own network namespace.
+pub const OLDEST_FOR_RDMA: Version = Version(7, 1, 0);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(pub u32, pub u32, pub u32);

@@ -37,6 +37,8 @@ pub enum Question {
     Traffic(Filter),
     /// Answered by [`Packets`](crate::flow::Packets). With no session, it begins one.
     Capture { pod: Filter, session: Option<u64>, ends: bool },
+    /// Ends the queue pairs that lead from the one address to the other, whose node forbids them. Answered by null.
+    Sever { pod: IpAddr, from: IpAddr },
     /// Answered by a string.
     KeeperLog,
 }
@@ -75,7 +77,7 @@ impl Question {
     pub fn resource(&self) -> Resource {
         match self {
             Self::Status | Self::Check | Self::KeeperLog => Resource::Router,
-            Self::Drain { .. } => Resource::Drain,
+            Self::Drain { .. } | Self::Sever { .. } => Resource::Drain,
             Self::Capture { .. } => Resource::Capture,
             Self::Pods(_)
             | Self::Connections(_)
@@ -89,7 +91,9 @@ impl Question {
 
     pub fn pods(&self) -> Option<&Filter> {
         match self {
-            Self::Status | Self::Check | Self::KeeperLog | Self::ServerSide { .. } => None,
+            Self::Status | Self::Check | Self::KeeperLog | Self::ServerSide { .. } | Self::Sever { .. } => {
+                None
+            }
             Self::Pods(pods) | Self::Connections(pods) | Self::Shortcuts(pods) | Self::Traffic(pods) => {
                 Some(pods)
             }
@@ -258,6 +262,19 @@ pub struct PodStatus {
     /// By the pod's interface, since the pod started.
     #[serde(default)]
     pub overlay: PacketBytes,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rdma: Option<RdmaUsage>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RdmaUsage {
+    pub device: String,
+    /// Those of the pod's programs.
+    pub queue_pairs: u64,
+    /// As the device counts them.
+    #[serde(flatten)]
+    pub bytes: PacketBytes,
 }
 
 /// Of whole IP packets, as the pod's interface counts them, unless its field says payload.

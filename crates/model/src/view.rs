@@ -55,10 +55,20 @@ pub struct LocalPod {
     pub limits: Limits,
     /// Whether its containers start through the launcher.
     pub seccomp: bool,
+    pub rdma: Rdma,
     /// Why the pod's annotations or spec keep it on the overlay.
     pub ineligible: Option<Reason>,
     /// Whether it is being deleted, with a grace period of more than a few seconds.
     pub stopping: bool,
+}
+
+/// Whether a pod asks for an RDMA device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Rdma {
+    #[default]
+    Unasked,
+    Asked,
+    InvalidAnnotation,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -79,6 +79,18 @@ pub struct Config {
     #[arg(long, default_value_t = 1)]
     pub key_generation: u32,
 
+    /// The namespaces whose pods may ask for an RDMA device.
+    #[arg(long, value_delimiter = ',')]
+    pub rdma_namespaces: Vec<String>,
+
+    /// The most verbs objects that one container may hold.
+    #[arg(long, default_value_t = 4096)]
+    pub rdma_max_objects: u32,
+
+    /// The most memory that one of its processes may register.
+    #[arg(long, default_value_t = 1024)]
+    pub rdma_max_memory_mib: u32,
+
     /// Whether to record the pods' flows.
     #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
     pub flows: bool,

@@ -28,7 +28,7 @@ use crate::runtime::{nri, records, repair};
 use crate::shaping::Shaping;
 use crate::snapshot::Snapshot;
 use crate::tasks::Tasks;
-use crate::{install, network, node_api, platform, rollout, tunnel_probe};
+use crate::{install, network, node_api, platform, rdma, rollout, tunnel_probe};
 
 /// After a failed start of the lane: from a second, doubling.
 const LANE_RETRY: ExponentialBuilder =
@@ -43,6 +43,7 @@ pub async fn run(config: Config) -> Result<()> {
         bail!(cause);
     }
     ensure!(!(config.encryption && config.is_addon()), "encryption needs hostlane's own overlay");
+    ensure!(config.rdma_namespaces.is_empty() || !config.is_addon(), "RDMA needs hostlane's own overlay");
     let (config, paths, mut terminated) =
         (Arc::new(config), Paths::default(), signal(SignalKind::terminate())?);
     let http = Endpoint::bind(config.http_address).context("binding the HTTP address")?;
@@ -80,6 +81,7 @@ pub async fn run(config: Config) -> Result<()> {
     // Pods may have been deleted while no router ran.
     revoker.wake(Cause::DeletedPod);
 
+    let rdma = rdma::start(config.clone(), snapshots.clone(), controller.clone(), &tasks);
     let inputs = Inputs {
         config: config.clone(),
         snapshots: snapshots.clone(),
@@ -91,9 +93,10 @@ pub async fn run(config: Config) -> Result<()> {
     let ((lane_status, mut lane), (connected, has_nri)) =
         (watch::channel(Err(String::new())), watch::channel(false));
     let adoption = is_addon.then(|| Adoption { changes: changes.clone(), snapshots: snapshots.clone() });
+    let injector = LaneInjector { lane: None, adoption, snapshots: snapshots.clone(), rdma: rdma.clone() };
     tasks.spawn(
         "lane start and NRI",
-        run_lane(inputs.clone(), adoption, tasks.clone(), lane_status, connected),
+        run_lane(inputs.clone(), injector, tasks.clone(), lane_status, connected),
     );
     lane.changed().await?;
     let lost = repair::start(config, snapshots.clone(), controller.clone(), is_installed, &tasks);
@@ -108,12 +111,14 @@ pub async fn run(config: Config) -> Result<()> {
         network: network.clone(),
         lane: lane.clone(),
         has_nri: has_nri.clone(),
+        rdma: rdma.clone(),
         meter,
         lost,
         tunnels,
         losses,
     });
-    let cni = Cni { changes, snapshots, network, lane: lane.clone(), has_nri, first_pod: Default::default() };
+    let cni =
+        Cni { changes, snapshots, network, rdma, lane: lane.clone(), has_nri, first_pod: Default::default() };
     let probed = router.clone();
     tasks.spawn("HTTP", http.serve(inspect::metrics(&router), move || probed.readiness()));
     tasks.spawn("rollout", rollout::run(router.clone(), reckoned));
@@ -165,7 +170,7 @@ fn flow_table() -> Option<Arc<FlowTable>> {
 /// Tries until the lane starts. Containers get the shim meanwhile too, so that they can join it without a restart.
 async fn run_lane(
     inputs: Inputs,
-    adoption: Option<Adoption>,
+    injector: LaneInjector,
     tasks: Tasks,
     status: watch::Sender<Result<Running, String>>,
     connected: watch::Sender<bool>,
@@ -185,8 +190,11 @@ async fn run_lane(
         outcome.ok()
     };
     let inject = |lane| {
-        let injector = LaneInjector { lane, adoption: adoption.clone(), snapshots: inputs.snapshots.clone() };
-        nri::run(inputs.config.nri_socket.clone(), injector, connected.clone())
+        nri::run(
+            inputs.config.nri_socket.clone(),
+            LaneInjector { lane, ..injector.clone() },
+            connected.clone(),
+        )
     };
     let (mut running, mut pauses) = (attempt().await, LANE_RETRY.build());
     if running.is_none() {

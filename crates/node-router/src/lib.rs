@@ -13,6 +13,7 @@ pub mod network;
 mod node_api;
 mod platform;
 pub mod preflight;
+pub mod rdma;
 mod recorder;
 mod rollout;
 pub mod runtime;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 /// From the bottom up.
 const ROUTER: &str = "config snapshot tasks sysctl platform netlink install controller_client flows shaping shortcut \
-    enforce network tunnel_probe lane recorder runtime inspect rollout node_api preflight uninstall daemon";
+    enforce network tunnel_probe rdma lane recorder runtime inspect rollout node_api preflight uninstall daemon";
 const LANE: &str = "random rules syn redirects doorbell_rule keeper_client client server state handle namespace audit keepalive probe \
     session peer_api listener pod_stream pod_api setup prober report teardown";
 

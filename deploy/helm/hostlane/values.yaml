@@ -49,6 +49,14 @@ encryption:
   # Change this number to have every node make a new key.
   keyGeneration: 1
 
+rdma:
+  # The namespaces whose pods may ask for a Soft-RoCE device, with the annotation hostlane.io/rdma.
+  namespaces: []
+  # The most verbs objects, such as queue pairs and memory regions, that one container may hold.
+  maxObjects: 4096
+  # The most memory that one of its processes may register.
+  maxMemoryMiB: 1024
+
 lane:
   # The TCP ports that lane connections arrive on. Keep them clear of ephemeral ports and NodePorts.
   ports: 61000-64999

@@ -16,6 +16,7 @@ mod namespace;
 mod node;
 mod ongoing;
 mod pod;
+pub mod rdma;
 mod release;
 mod wait;
 

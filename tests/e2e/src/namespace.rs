@@ -81,7 +81,19 @@ pub struct Namespace {
 impl Namespace {
     pub fn create() -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        let name = format!("e2e-{}-{:03}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
+        Self::make(format!("e2e-{}-{:03}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed)))
+    }
+
+    /// One that the release knows by name. Needs [`Test::exclusive`].
+    pub fn named(name: &str) -> Self {
+        let earlier = || api::get(&format!("/api/v1/namespaces/{name}"));
+        crate::wait::within(3 * crate::TIMEOUT, "its predecessor to go", || {
+            check(earlier().is_none(), "it is there")
+        });
+        Self::make(name.into())
+    }
+
+    fn make(name: String) -> Self {
         let labels = json!({"pod-security.kubernetes.io/enforce": "privileged"});
         api::apply(
             &json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}),

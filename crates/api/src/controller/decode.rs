@@ -138,6 +138,11 @@ fn pod(pod: Pod) -> Result<view::LocalPod, Malformed> {
         ports,
         limits,
         seccomp: pod.seccomp,
+        rdma: match Rdma::try_from(pod.rdma).unwrap_or_default() {
+            Rdma::Unasked => view::Rdma::Unasked,
+            Rdma::Asked => view::Rdma::Asked,
+            Rdma::InvalidAnnotation => view::Rdma::InvalidAnnotation,
+        },
         stopping: pod.stopping,
         ineligible: pod.ineligible.map(Reason::from),
     })

@@ -150,6 +150,11 @@ impl From<&view::LocalPod> for Pod {
             dscp: limits.dscp.map(Into::into),
             max_connections: limits.max_connections,
             seccomp: pod.seccomp,
+            rdma: match pod.rdma {
+                view::Rdma::Unasked => Rdma::Unasked,
+                view::Rdma::Asked => Rdma::Asked,
+                view::Rdma::InvalidAnnotation => Rdma::InvalidAnnotation,
+            } as i32,
             stopping: pod.stopping,
         }
     }

@@ -369,10 +369,15 @@ impl Cluster {
             ports: pod.ports.clone(),
             limits,
             seccomp: pod.annotations.asks_for_seccomp(&namespace.annotations),
+            rdma: pod.annotations.rdma(&namespace.annotations),
             // A pod that is merely drained gets the shim, so any other reason comes first.
             ineligible: reasons.into_iter().flatten().min_by_key(|reason| *reason == Reason::Drained),
             stopping: pod.stopping,
         })
+    }
+
+    pub fn node_at(&self, address: IpAddr) -> Option<&str> {
+        self.pods.node_at(address)
     }
 
     /// With its workload.

@@ -11,11 +11,12 @@ use hostlane_api::address;
 use hostlane_api::controller::controller_server::{Controller, ControllerServer};
 use hostlane_api::controller::{
     Addresses, Answer, Certificate, Chunk, Done, EnrolRequest, Event, Identities, Identity, MAX_IDENTIFIED,
-    MAX_USED_SERVICES, Question, Sandboxes, Subscription, endpoint, wireguard,
+    MAX_USED_SERVICES, Pair, Question, Sandboxes, Subscription, endpoint, wireguard,
 };
 use hostlane_api::listener::Listener;
 use hostlane_api::tls::{CONTROLLER_NAME, caller_node};
 use hostlane_model::budget::Budget;
+use hostlane_model::report;
 use hostlane_model::view::Encryption;
 pub use tokens::Reviewer;
 use tonic::{Request, Response, Status, Streaming};
@@ -40,6 +41,7 @@ const ENROLMENTS_PER_ADDRESS: Budget = Budget::new(20, Duration::from_secs(1));
 const SNAPSHOTS_PER_NODE: Budget = Budget::new(20, Duration::from_secs(1));
 const EVENTS_PER_NODE: Budget = Budget::new(200, Duration::from_millis(200));
 const LOOKUPS_PER_NODE: Budget = Budget::new(500, Duration::from_millis(5));
+const SEVERINGS_PER_NODE: Budget = Budget::new(200, Duration::from_millis(50));
 const REPORTS_PER_NODE: Budget = Budget::new(500, REPORT_INTERVAL);
 const REPORT_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -210,6 +212,22 @@ impl Controller for Service {
             true => Err(String::from_utf8_lossy(&text).into()),
             false => Ok(text),
         });
+        Ok(Response::new(Done {}))
+    }
+
+    async fn sever(&self, request: Request<Pair>) -> Result<Response<Done>, Status> {
+        let (caller, Pair { own, peer }) = (caller_node(&request)?, request.into_inner());
+        self.spend("severings", &caller, SEVERINGS_PER_NODE)?;
+        let (from, pod) = (address::decode(&own)?, address::decode(&peer)?);
+        let node_at = |address| self.server.hub.lock().cluster().node_at(address).map(String::from);
+        if node_at(from).is_none_or(|node| node != caller) {
+            return Err(Status::permission_denied(format!("no pod of {caller} has the address {from}")));
+        }
+        if let Some(node) = node_at(pod) {
+            let question = serde_json::json!(report::Question::Sever { pod, from }).to_string();
+            let answer = self.server.relay.ask(&node, question, None).await;
+            answer.map_err(|failure| Status::unavailable(format!("node {node}: {failure}")))?;
+        }
         Ok(Response::new(Done {}))
     }
 }

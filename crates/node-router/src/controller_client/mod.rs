@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use hostlane_api::controller::controller_client::ControllerClient;
-use hostlane_api::controller::{Sandbox, Sandboxes};
+use hostlane_api::controller::{Pair, Sandbox, Sandboxes};
 use hostlane_api::tls::Credentials;
 use hostlane_model::paths::Paths;
 use hostlane_model::sandbox::{PodRef, SandboxId};
@@ -39,6 +39,8 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// A controller that went silent is noticed within the sum of these.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(3);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(4);
+/// Few, since a late one could end what policy has allowed again.
+const SEVER_TRIES: usize = 5;
 /// Chunks are far smaller, unless a single policy is huge.
 const MAX_CHUNK_BYTES: usize = 32 << 20;
 
@@ -151,6 +153,24 @@ impl Controller {
     /// Raises a Kubernetes Event on a pod, unless there have been too many. `reason` is in UpperCamelCase.
     pub fn event(&self, pod: &PodRef, warning: bool, reason: &str, message: String) {
         self.0.events.push(pod, warning, reason, message);
+    }
+
+    /// Has the peer's node end its queue pairs to one of this node's pods. It does not wait.
+    pub fn sever(&self, own: IpAddr, peer: IpAddr) {
+        let [own, peer] = [own, peer].map(hostlane_api::address::encode);
+        let (shared, pair) = (self.0.clone(), Pair { own, peer });
+        tokio::spawn(async move {
+            for _ in 0..SEVER_TRIES {
+                let client = shared.client.borrow().clone();
+                if let Some(mut client) = client
+                    && client.sever(pair.clone()).await.is_ok()
+                {
+                    return;
+                }
+                tokio::time::sleep(CONNECT_TIMEOUT).await;
+            }
+            tracing::warn!("the other end of a forbidden queue pair could not be ended");
+        });
     }
 
     /// The pods and Services that had these addresses within the last seconds: for people, not verdicts.

@@ -150,6 +150,7 @@ pub fn all(router: &Router) -> Vec<Check> {
             trouble.as_deref(),
         ));
     }
+    checks.extend(rdma(router, &status.node));
     if status.addon {
         checks.retain(|it| !OF_THE_OVERLAY.contains(&&*it.name));
         let limited = lane.pods.values().filter(|pod| pod.ineligible == Some(Reason::Limit)).count();
@@ -163,6 +164,17 @@ pub fn all(router: &Router) -> Vec<Check> {
         ));
     }
     checks
+}
+
+fn rdma(router: &Router, node: &str) -> Option<Check> {
+    let (state, snapshot) = (router.rdma.state.borrow().clone(), router.snapshot());
+    let refused = listed(state.refused.iter().filter_map(|(id, cause)| {
+        Some(format!("{} has no device: {cause}", snapshot.sandboxes.get(id)?.pod.as_ref()?))
+    }));
+    let severity = if state.fault.is_some() { Outcome::Fail } else { Outcome::Warn };
+    let trouble = state.fault.or(refused);
+    (trouble.is_some() || !router.inputs.config.rdma_namespaces.is_empty())
+        .then(|| Check::new(node, "rdma", "every pod that asks has a device", severity, trouble.as_deref()))
 }
 
 pub fn forwarding_fault(router: &Router) -> Option<String> {

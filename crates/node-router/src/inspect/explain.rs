@@ -11,12 +11,13 @@ use hostlane_model::address::Family;
 use hostlane_model::limits::Limits;
 use hostlane_model::policy::{Attempt, Direction, Protocol};
 use hostlane_model::reason::Reason;
-use hostlane_model::report::{Explanation, Filter, Path, PodStatus, Route, ServerSide};
+use hostlane_model::report::{Explanation, Filter, Path, PodStatus, Route, ServerSide, Verdict};
 use hostlane_model::sandbox::Sandbox;
 
 use super::router::{Router, selected};
 use super::{pods, programs};
 use crate::controller_client::Name;
+use crate::rdma;
 
 const PROGRAMS_NAMED: usize = 5;
 const BASE_DECIDES: &str =
@@ -75,6 +76,9 @@ pub fn client_side(
         }
     };
     let mut routes = Vec::from_iter(backends.iter().flatten().map(route));
+    notes.extend(routes.iter().find_map(|it| {
+        rdma_note(router, sandbox, (protocol, it.server), Direction::Ingress, it.server.ip())
+    }));
     if let Some(scope) = scope {
         let names = router.identify(routes.iter().map(|route| route.server.ip()));
         let is_own = |route: &Route| {
@@ -122,6 +126,7 @@ pub fn server_side(
     let mut notes =
         Vec::from_iter((protocol == Protocol::Tcp).then(|| listener_note(sandbox, server)).flatten());
     notes.extend(snapshot.pod_of(sandbox).into_iter().flat_map(|pod| limit_notes("server", pod.limits)));
+    notes.extend(rdma_note(router, sandbox, (protocol, server), Direction::Egress, client));
     Some(ServerSide {
         pod: sandbox.pod.as_ref().map(ToString::to_string),
         ingress: snapshot.explain(sandbox, attempt),
@@ -166,6 +171,27 @@ fn listener_note(sandbox: &Sandbox, server: SocketAddr) -> Option<String> {
     all.iter()
         .any(|it| it.is_full)
         .then(|| "the listener's queue is full: its program does not accept in time".into())
+}
+
+/// If the question is about RoCE, and this pod's policy stops the way back.
+fn rdma_note(
+    router: &Router,
+    sandbox: &Sandbox,
+    asked: (Protocol, SocketAddr),
+    way: Direction,
+    peer: IpAddr,
+) -> Option<String> {
+    let Verdict::Denied { policies, .. } = router.snapshot().explain(sandbox, rdma::attempt(way, peer))
+    else {
+        return None;
+    };
+    let missing = match way {
+        Direction::Ingress => "the client's ingress from the server",
+        Direction::Egress => "the server's egress to the client",
+    };
+    ((asked.0, asked.1.port()) == (Protocol::Udp, rdma::PORT)).then(|| {
+        format!("RDMA needs UDP {} both ways, and {missing} is denied by {}", rdma::PORT, policies.join(", "))
+    })
 }
 
 fn limit_notes(side: &str, limits: Limits) -> impl Iterator<Item = String> {

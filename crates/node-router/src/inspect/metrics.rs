@@ -197,6 +197,15 @@ fn encode_pods(scrape: &mut Scrape<'_>, pods: &[&PodStatus]) -> fmt::Result {
         "The part of the pod's overlay traffic that took the shortcut",
         bytes,
     )?;
+    let queue_pairs = pods.iter().filter_map(|pod| {
+        Some(([("namespace", &*pod.namespace), ("pod", &*pod.name)], pod.rdma.as_ref()?.queue_pairs))
+    });
+    scrape.gauges("pod_rdma_queue_pairs", "Queue pairs that the pod holds", queue_pairs)?;
+    let bytes = split(pods, "direction", |pod| {
+        let bytes = pod.rdma.as_ref().map(|it| it.bytes);
+        [("egress", bytes.map(|it| it.bytes_sent)), ("ingress", bytes.map(|it| it.bytes_received))]
+    });
+    scrape.counters("pod_rdma_bytes", "What the pod's RDMA device has carried", bytes)?;
     let limits = split(pods, "limit", |PodStatus { limits, .. }| {
         [
             ("egress-bandwidth", limits.egress_bandwidth),

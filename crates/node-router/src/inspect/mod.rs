@@ -95,6 +95,10 @@ pub async fn answer(router: Arc<Router>, question: &str, scope: Option<String>) 
             Question::Capture { pod, session, ends } => {
                 to_string(&router.captures.ask(&router, &pod, session, ends)?)
             }
+            Question::Sever { pod, from } => {
+                router.rdma.sever(pod, from);
+                to_string(&())
+            }
             Question::KeeperLog => {
                 to_string(&String::from_utf8_lossy(&std::fs::read(Paths::default().keeper_log())?))
             }

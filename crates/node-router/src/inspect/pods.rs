@@ -34,6 +34,7 @@ pub fn statuses(router: &Router, filter: &Filter) -> BTreeMap<SandboxId, PodStat
             lane: LaneUsage::default(),
             shortcut: shortcuts.get(&sandbox.id()).copied().unwrap_or_default(),
             overlay: PacketBytes::default(),
+            rdma: None,
         };
         if let Some(report) = reports.remove(&sandbox.id()) {
             (status.path, status.reason) = (Path::unless(report.ineligible), report.ineligible);
@@ -54,7 +55,10 @@ pub fn statuses(router: &Router, filter: &Filter) -> BTreeMap<SandboxId, PodStat
 
 /// Blocks while the kernel lists sockets. A connection that closes meanwhile is missed, never counted twice.
 pub fn with_live_bytes(router: &Router, filter: &Filter) -> io::Result<BTreeMap<SandboxId, PodStatus>> {
-    let mut pods = statuses(router, filter);
+    let (mut pods, devices) = (statuses(router, filter), router.rdma.state.borrow().devices.clone());
+    for (id, device) in devices {
+        pods.entry(id).and_modify(|pod| pod.rdma = device.usage());
+    }
     if pods.values().any(|pod| pod.lane.open > 0) {
         for socket in lane_connections()? {
             if let Some(pod) = pods.get_mut(&SandboxId(socket.tag.sandbox)) {

@@ -1,8 +1,6 @@
 //! The programs that pods run, and whether the shim sees their calls.
 
-use std::collections::HashMap;
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 
 use hostlane_kernel::netns;
 use hostlane_kernel::program::{self, Kind};
@@ -37,14 +35,10 @@ impl Program {
 }
 
 pub fn running_in<'a>(sandboxes: impl Iterator<Item = &'a Sandbox>) -> Vec<(SandboxId, Program)> {
-    let namespace_of = |sandbox: &Sandbox| Some(netns::open(&sandbox.netns).ok()?.metadata().ok()?.ino());
-    let sandboxes: HashMap<_, _> = sandboxes.filter_map(|it| Some((namespace_of(it)?, it.id()))).collect();
-    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let found = processes.filter_map(|entry| {
-        let pid = entry.file_name().to_str()?.parse().ok()?;
-        let id = sandboxes.get(&fs::metadata(entry.path().join("ns/net")).ok()?.ino())?;
-        let name = String::from_utf8_lossy(&fs::read(entry.path().join("comm")).ok()?).trim().to_owned();
-        (name != SANDBOX_PROGRAM).then(|| (*id, Program { name, pid, holds_a_socket: holds_a_socket(pid) }))
+    let processes = netns::processes(sandboxes.map(|it| (it.id(), &*it.netns)));
+    let found = processes.into_iter().filter_map(|(id, pid)| {
+        let name = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/comm")).ok()?).trim().to_owned();
+        (name != SANDBOX_PROGRAM).then(|| (id, Program { name, pid, holds_a_socket: holds_a_socket(pid) }))
     });
     found.collect()
 }

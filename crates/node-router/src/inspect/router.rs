@@ -15,11 +15,11 @@ use super::capture::Captures;
 use crate::controller_client::Name;
 use crate::lane::report::Report;
 use crate::lane::{self, Inputs, Lane};
-use crate::network;
 use crate::recorder::Recorder;
 use crate::shaping::Meter;
 use crate::snapshot::Snapshot;
 use crate::tunnel_probe::Tunnels;
+use crate::{network, rdma};
 
 const FETCH_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -29,6 +29,7 @@ pub struct Router {
     pub lane: lane::Status,
     /// Whether new containers are being offered to the lane.
     pub has_nri: watch::Receiver<bool>,
+    pub rdma: rdma::Status,
     pub meter: Meter,
     pub recorder: Option<Recorder>,
     pub captures: Captures,

@@ -1,6 +1,7 @@
-//! What the router asks of the kernel's routing, netfilter and traffic control, and hears from them.
+//! What the router asks of the kernel's routing, netfilter, traffic control and RDMA, and hears from them.
 
 pub mod nftables;
+pub mod rdma;
 pub mod routing;
 pub mod rule;
 pub mod tc;

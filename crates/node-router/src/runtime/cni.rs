@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::records;
 use crate::snapshot::Snapshots;
-use crate::{lane, network};
+use crate::{lane, network, rdma};
 
 /// How long a registration waits to hear of its pod before the CNI plugin has to ask again.
 const POD_TIMEOUT: Duration = Duration::from_secs(5);
@@ -26,6 +26,7 @@ pub struct Cni {
     pub changes: mpsc::Sender<Change>,
     pub snapshots: Snapshots,
     pub network: network::Status,
+    pub rdma: rdma::Status,
     pub lane: lane::Status,
     pub has_nri: watch::Receiver<bool>,
     pub first_pod: OnceLock<Instant>,
@@ -64,6 +65,9 @@ impl Cni {
     async fn change(&self, id: SandboxId, sandbox: Option<Sandbox>) -> Result<()> {
         let (reply, revision) = oneshot::channel();
         self.changes.send((id, sandbox, reply)).await.ok().context("the router is stopping")?;
-        self.network.applied(revision.await?).await
+        let revision = revision.await?;
+        self.network.applied(revision).await?;
+        self.rdma.applied(id, revision).await;
+        Ok(())
     }
 }

@@ -169,7 +169,7 @@ livenessProbe:
 {{- fail (printf "lane.ports must be FIRST-LAST with 1024 <= FIRST < LAST <= 65535, not %s" .Values.lane.ports) }}
 {{- end }}
 {{- if include "hostlane.addon" . }}
-{{- $changed := dict "overlay.port" (ne (int .Values.overlay.port) 4789) "overlay.masquerade" (not .Values.overlay.masquerade) "policy.denyAction" (ne .Values.policy.denyAction "drop") "priorityNamespaces" .Values.priorityNamespaces "encryption.enabled" (.Values.encryption).enabled }}
+{{- $changed := dict "overlay.port" (ne (int .Values.overlay.port) 4789) "overlay.masquerade" (not .Values.overlay.masquerade) "policy.denyAction" (ne .Values.policy.denyAction "drop") "priorityNamespaces" .Values.priorityNamespaces "encryption.enabled" (.Values.encryption).enabled "rdma.namespaces" (.Values.rdma).namespaces }}
 {{- range $name, $isChanged := $changed }}
 {{- if $isChanged }}
 {{- fail (printf "%s needs hostlane's own overlay, and has no effect with mode=addon" $name) }}

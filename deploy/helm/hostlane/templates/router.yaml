@@ -67,6 +67,11 @@ spec:
             - --wireguard-port={{ include "hostlane.wireguardPort" . }}
             - --key-generation={{ int64 (.Values.encryption.keyGeneration | default 1) }}
             {{- end }}
+            {{- with (.Values.rdma).namespaces }}
+            - {{ printf "--rdma-namespaces=%s" (join "," .) | quote }}
+            - --rdma-max-objects={{ int ($.Values.rdma.maxObjects | default 4096) }}
+            - --rdma-max-memory-mib={{ int ($.Values.rdma.maxMemoryMiB | default 1024) }}
+            {{- end }}
             - --flows={{ dig "enabled" true (.Values.flows | default dict) }}
             - --flow-log={{ (.Values.flows).log | default false }}
             - --lane-ports={{ .Values.lane.ports }}

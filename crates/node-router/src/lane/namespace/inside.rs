@@ -7,9 +7,8 @@ use std::net::IpAddr;
 use hostlane_model::wiring::LANE_MAC;
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
-use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::RouteNetlinkMessage::*;
-use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
+use rtnetlink::packet_route::address::AddressAttribute;
 use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
 use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMetric, RouteProtocol};
 use rtnetlink::{LinkUnspec, RouteMessageBuilder};
@@ -62,15 +61,7 @@ pub fn address(routing: &Routing, link: u32, uplinks: &BTreeMap<IpAddr, Uplink>)
             routing.change(DelAddress(present), 0)?;
         }
     }
-    for address in missing {
-        let (mut message, ip) = (AddressMessage::default(), address.addr());
-        message.header.family = if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
-        (message.header.index, message.header.prefix_len) = (link, address.prefix_len());
-        message.header.flags = AddressHeaderFlags::Nodad;
-        message.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
-        routing.change(NewAddress(message), NLM_F_CREATE | NLM_F_REPLACE)?;
-    }
-    Ok(())
+    missing.into_iter().try_for_each(|address| routing.add_address(link, address))
 }
 
 pub fn route(routing: &Routing, link: u32, uplinks: &BTreeMap<IpAddr, Uplink>) -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! The NRI plugin, through which the container runtime lets the router add the shim to containers.
+//! The NRI plugin, through which the container runtime lets the router add the shim and RDMA devices to containers.
 
 pub mod framing;
 pub mod plugin;
@@ -25,8 +25,8 @@ use tokio::time::timeout;
 use self::framing::{Decoder, Frame};
 use super::adoption::{Adoption, wait};
 use crate::lane::Running;
-use crate::platform;
 use crate::snapshot::{Snapshot, Snapshots};
+use crate::{platform, rdma};
 
 const PLUGIN_NAME: &str = "hostlane";
 /// Late, so that the plugin sees what others have put in `LD_PRELOAD`.
@@ -42,6 +42,9 @@ pub trait Injector: Send + Sync + 'static {
     fn injection(&self, sandbox_container_id: &str) -> Option<Injection>;
     /// Called for each container as it is created, and for each running one on connecting.
     fn observed(&self, sandbox_container_id: &str, container_name: &str, injected: bool);
+    fn rdma(&self, _sandbox_container_id: &str) -> Option<rdma::Access> {
+        None
+    }
     /// `None` where the CNI plugin tells of sandboxes.
     fn adoption(&self) -> Option<&Adoption> {
         None
@@ -55,10 +58,12 @@ pub struct Injection {
     pub launcher: bool,
 }
 
+#[derive(Clone)]
 pub struct LaneInjector {
     pub lane: Option<Running>,
     pub adoption: Option<Adoption>,
     pub snapshots: Snapshots,
+    pub rdma: rdma::Status,
 }
 
 impl Injector for LaneInjector {
@@ -91,6 +96,10 @@ impl Injector for LaneInjector {
         {
             lane.note_container(sandbox.id(), container_name.into(), injected);
         }
+    }
+
+    fn rdma(&self, sandbox_container_id: &str) -> Option<rdma::Access> {
+        self.rdma.access(sandbox_of(&self.snapshots.borrow(), sandbox_container_id)?.id())
     }
 
     fn adoption(&self) -> Option<&Adoption> {

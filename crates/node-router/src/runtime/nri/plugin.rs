@@ -9,10 +9,12 @@ use prost::Message;
 
 use super::api::{
     Adjustment, ConfigureResponse, Container, ContainerState, CreateContainerRequest,
-    CreateContainerResponse, Event, Mount, PodSandbox, StateChangeEvent, StopPodSandboxRequest,
-    SynchronizeRequest, SynchronizeResponse, Variable,
+    CreateContainerResponse, Event, FileMode, LinuxAdjustment, LinuxDevice, LinuxResources, Mount,
+    PodSandbox, Rlimit, StateChangeEvent, StopPodSandboxRequest, SynchronizeRequest, SynchronizeResponse,
+    Variable,
 };
 use super::{Injection, Injector};
+use crate::rdma::{Access, DeviceFile};
 
 const PRELOAD: &str = "LD_PRELOAD";
 
@@ -84,7 +86,26 @@ fn create(injector: &dyn Injector, container: &Container) -> Option<Adjustment> 
             Some(Adjustment { args, ..inject(container, &directory)? })
         });
     injector.observed(&container.sandbox_id, &container.name, adjustment.is_some());
-    adjustment
+    match injector.rdma(&container.sandbox_id) {
+        Some(access) => Some(with_rdma(access, adjustment.unwrap_or_default())),
+        None => adjustment,
+    }
+}
+
+fn with_rdma(Access { files, quota, locked_bytes }: Access, adjustment: Adjustment) -> Adjustment {
+    let device = |DeviceFile { path, number }| LinuxDevice {
+        path,
+        r#type: "c".into(),
+        major: libc::major(number).into(),
+        minor: libc::minor(number).into(),
+        file_mode: Some(FileMode { value: 0o666 }),
+    };
+    let resources = Some(LinuxResources { unified: [("rdma.max".into(), quota)].into() });
+    Adjustment {
+        linux: Some(LinuxAdjustment { devices: files.map(device).into(), resources }),
+        rlimits: vec![Rlimit { r#type: "RLIMIT_MEMLOCK".into(), hard: locked_bytes, soft: locked_bytes }],
+        ..adjustment
+    }
 }
 
 fn inject(container: &Container, directory: &Path) -> Option<Adjustment> {
@@ -110,7 +131,7 @@ fn inject(container: &Container, directory: &Path) -> Option<Adjustment> {
     };
     let withdrawal = Variable { name: format!("-{PRELOAD}"), value: Vec::new() };
     let env = vec![withdrawal, Variable { name: PRELOAD.into(), value }];
-    Some(Adjustment { mounts, env, args: Vec::new() })
+    Some(Adjustment { mounts, env, ..Adjustment::default() })
 }
 
 /// The container's command behind the launcher, or nothing to leave it alone.

@@ -6,7 +6,7 @@ CHART := deploy/helm/hostlane
 LAB := tests/e2e/lab
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 export HOSTLANE_PROFILE ?= release
-test test-unit test-e2e test-lab-faults test-families test-upgrade test-operations test-addon test-conformance test-kernel e2e-kind: HOSTLANE_PROFILE := quick
+test test-unit test-e2e test-lab-faults test-families test-upgrade test-operations test-addon test-conformance test-kernel test-rootless e2e-kind: HOSTLANE_PROFILE := quick
 # One selection of packages everywhere, so that dependencies are compiled once for each profile.
 WORKSPACE = --locked --profile $(HOSTLANE_PROFILE) --workspace
 # Runs a command with the tools that scripts/setup installed.
@@ -29,7 +29,7 @@ RDMA_LAB := LAB_VMS='node1 node2' LAB_KERNEL=sid LAB_PROXY=nftables LAB_IMAGES=r
 UNENFORCED := $(addprefix --skip ,truth_table:: policy_is_judged denies_it an_enforced)
 
 .PHONY: help build payload packages lab-tools lab-runtime lab-ready lab-up lab-reload lab-down \
-	demo bench bench-addon test test-unit test-e2e test-lab-faults test-families test-upgrade test-apps test-endurance test-operations test-addon test-conformance test-vm test-encryption test-rdma bench-rdma test-arm64 test-kernel \
+	demo bench bench-addon test test-unit test-e2e test-lab-faults test-families test-upgrade test-apps test-endurance test-operations test-addon test-conformance test-vm test-encryption test-rdma bench-rdma test-rootless bench-rootless test-arm64 test-kernel \
 	fuzz e2e-kind lint manifests image chart
 
 help: ## List the targets
@@ -49,7 +49,7 @@ bench: lab-ready ## Run the full benchmarks; ARGS go to hostlane-bench
 	@$(LAB)/images/build apps >/dev/null
 	@$(TOOLS) go -C benches/go mod download
 	@LAB_NAME=$${LAB_NAME:-bench} $(LAB)/with $(TARGET)/$(HOSTLANE_PROFILE)/hostlane-bench run $(ARGS)
-	@$(if $(filter-out -%,$(ARGS)),,$(MAKE) --no-print-directory bench-addon)
+	@$(if $(filter-out -%,$(ARGS)),,$(MAKE) --no-print-directory bench-addon bench-rootless)
 
 bench-addon: lab-ready ## Compare the lane with a VXLAN base alone
 	@LAB_NAME=$${LAB_NAME:-bench} LAB_CNI=vxlan LAB_ADDON=true $(LAB)/with \
@@ -58,6 +58,10 @@ bench-addon: lab-ready ## Compare the lane with a VXLAN base alone
 bench-rdma: lab-ready ## Compare pods' RDMA with the nodes' own, under QEMU
 	@$(LAB)/images/build rdma >/dev/null
 	@LAB_NAME=$${LAB_NAME:-bench} $(RDMA_LAB) $(LAB)/with $(TARGET)/$(HOSTLANE_PROFILE)/hostlane-bench rdma
+
+bench-rootless: build packages ## Compare hostlane-rootless with the host, bypass4netns, slirp4netns and pasta
+	@scripts/setup bypass4netns
+	@$(TOOLS) $(TARGET)/$(HOSTLANE_PROFILE)/hostlane-bench rootless
 
 test: lab-ready test-unit ## Run the unit, namespace and end-to-end tests
 	@$(MAKE) --no-print-directory test-e2e ARGS='--skip lab::'
@@ -120,6 +124,10 @@ test-encryption: lab-ready ## Run the tests of WireGuard on two Debian nodes und
 test-rdma: lab-ready ## Run verbs programs in pods, on two Debian nodes under QEMU
 	@$(LAB)/images/build rdma >/dev/null
 	export $(RDMA_LAB); $(call suite,rdma,--test-threads 1)
+
+test-rootless: build packages ## Run hostlane-rootless under Podman and runc, as an ordinary user
+	@$(LAB)/images/build rootless >/dev/null
+	MAKEFLAGS= $(TOOLS) cargo test $(WORKSPACE) --test rootless -- --test-threads 2 $(ARGS)
 
 test-arm64: lab-ready ## Run the socket cases on an arm64 node under QEMU
 	$(MAKE) --no-print-directory payload TARGETARCH=arm64

@@ -10,6 +10,7 @@ mod ratio;
 mod rdma;
 mod report;
 mod revocation;
+mod rootless;
 mod shapes;
 mod shaping;
 mod shortcut;
@@ -37,6 +38,8 @@ enum Command {
     Run(Run),
     /// Compare RDMA between pods with RDMA between their nodes, and print one table.
     Rdma,
+    /// Compare the networks of rootless containers, with no cluster, and print one table.
+    Rootless,
     /// The load generator, which the benchmarks copy into pods.
     #[command(hide = true, subcommand)]
     Load(load::Load),
@@ -77,14 +80,13 @@ const OTHERS: [(&str, Benchmark); 12] = [
 
 fn main() -> Result<()> {
     match Command::parse() {
-        Command::Demo => demo(),
-        Command::Run(options) => run(&options),
-        Command::Rdma => {
-            rdma::run();
-            Ok(())
-        }
-        Command::Load(load) => load.run(),
+        Command::Demo => demo()?,
+        Command::Run(options) => run(&options)?,
+        Command::Rdma => rdma::run(),
+        Command::Rootless => rootless::run(),
+        Command::Load(load) => load.run()?,
     }
+    Ok(())
 }
 
 fn demo() -> Result<()> {

@@ -71,7 +71,7 @@ from_go() {
   has go || return 1
   say "Building ${*##*/}"
   # The tags drop containerd's unused snapshotters, and leaving out debug data shortens the build.
-  CGO_ENABLED=0 GOARCH=$TARGETARCH GOMODCACHE=$(go env GOMODCACHE) GOPATH=$CACHE GOBIN='' \
+  CGO_ENABLED=${USES_C:-0} GOARCH=$TARGETARCH GOMODCACHE=$(go env GOMODCACHE) GOPATH=$CACHE GOBIN='' \
     go install -trimpath -tags no_btrfs,no_devmapper,no_zfs -gcflags=all=-dwarf=false -ldflags="-s -w ${LDFLAGS_GO:-}" \
     "$@" 2> >(grep -v '^go: downloading' >&2)
 }

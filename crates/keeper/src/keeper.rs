@@ -14,13 +14,14 @@ use hostlane_ebpf::guard::sockets::CompanionSpec;
 use hostlane_keeper::control::{self, Answer, Channel, Command, FilterName, KeeperEvent, PodSpec};
 use hostlane_kernel::seccomp::Filter;
 use hostlane_kernel::{host, passing};
+use hostlane_supervisor::Supervisor;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use rustix::net::{SocketFlags, SocketType, accept_with};
 
 use crate::census::{self, Mailboxes};
 use crate::pod::{Order, PodThread};
 use crate::spares::SocketFactory;
-use crate::supervisor::{Lane, PodLane, Supervisor};
+use crate::supervisor::{Lane, PodCalls, PodLane};
 
 const LINGER_POLL: Duration = Duration::from_secs(1);
 
@@ -165,7 +166,7 @@ impl Keeper {
             let filter = Arc::new(Filter::adopt(descriptor)?);
             let journal = self.run_dir.join(format!("filter-{:016x}.v1", name.id));
             let lane = self.lanes.entry(name.sandbox).or_default().clone();
-            Supervisor::start(filter.clone(), &journal, lane, self.retired.clone())?;
+            Supervisor::start(filter.clone(), &journal, PodCalls::new(lane), self.retired.clone())?;
             self.filters.insert(name, Arc::downgrade(&filter));
         }
         Ok(())

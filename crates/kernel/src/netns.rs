@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
@@ -72,7 +72,17 @@ pub fn enter(namespace: impl AsFd) -> io::Result<()> {
     Ok(setns(namespace, CloneFlags::CLONE_NEWNET)?)
 }
 
-pub(crate) fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+/// Moves a single-threaded process into the user namespace that owns this one. Its network stays as it is.
+pub fn join_owner(namespace: impl AsFd) -> io::Result<()> {
+    const NS_GET_USERNS: u32 = 0xb701;
+    // SAFETY: the request takes no argument.
+    let owner =
+        nix::Error::result(unsafe { libc::ioctl(namespace.as_fd().as_raw_fd(), NS_GET_USERNS as _) })?;
+    // SAFETY: the descriptor is new.
+    Ok(setns(unsafe { OwnedFd::from_raw_fd(owner) }, CloneFlags::CLONE_NEWUSER)?)
+}
+
+pub fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     thread::scope(|scope| {
         thread::Builder::new()
             .spawn_scoped(scope, work)?

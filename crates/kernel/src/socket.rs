@@ -79,6 +79,31 @@ pub fn has_owner(socket: impl AsFd) -> bool {
     unsafe { libc::fcntl(socket.as_fd().as_raw_fd(), libc::F_GETOWN) != 0 }
 }
 
+/// Adds `socket` to another process's epoll set, which knows its members by their descriptors there.
+pub fn watch_as(
+    number: i32,
+    socket: BorrowedFd<'_>,
+    set: BorrowedFd<'_>,
+    events: u32,
+    data: u64,
+) -> io::Result<()> {
+    crate::netns::on_own_thread(|| {
+        nix::sched::unshare(nix::sched::CloneFlags::CLONE_FILES)?;
+        let set = rustix::io::fcntl_dupfd_cloexec(set, number + 1)?;
+        let mut event = libc::epoll_event { events, u64: data };
+        // SAFETY: the table of descriptors is this thread's own, and it ends here.
+        nix::Error::result(unsafe {
+            libc::dup2(socket.as_raw_fd(), number);
+            let result = libc::epoll_ctl(set.as_raw_fd(), libc::EPOLL_CTL_ADD, number, &raw mut event);
+            // A thread's table outlives `join` for a moment, and holds a copy of every socket.
+            libc::syscall(libc::SYS_close_range, 0, set.as_raw_fd() - 1, 0);
+            libc::syscall(libc::SYS_close_range, set.as_raw_fd() + 1, u32::MAX, 0);
+            result
+        })?;
+        Ok(())
+    })
+}
+
 /// A socket as [`hostlane_wire::options`] takes it.
 #[derive(Clone, Copy)]
 pub struct Borrowed<'a>(pub BorrowedFd<'a>);

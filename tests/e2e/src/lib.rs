@@ -18,6 +18,7 @@ mod ongoing;
 mod pod;
 pub mod rdma;
 mod release;
+pub mod rootless;
 mod wait;
 
 pub use agent::{ECHO, Module};

@@ -2,41 +2,38 @@
 //!
 //! The call is not left to the kernel even when nothing waits, since it could then take a doorbell unseen.
 
-use std::collections::{HashMap, HashSet};
-use std::net::SocketAddr;
+use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hostlane_kernel::seccomp::Verdict;
 use hostlane_kernel::socket::{self, Borrowed, TcpInfo};
+use hostlane_supervisor::Outcome;
+use hostlane_supervisor::accept::{Connection, Turns, accept, is_in_time};
+use hostlane_supervisor::process::{self, Process};
+use hostlane_supervisor::sockets::{OwnNetwork, is_tcp, name_of};
 use hostlane_wire::DOORBELL_MARK;
-use hostlane_wire::address::Endpoint;
 use hostlane_wire::keeper::Request;
 use hostlane_wire::options::{Options, Socket};
 use parking_lot::Mutex;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{OFlags, fcntl_getfl};
-use rustix::io::{Errno, ioctl_fionbio};
-use rustix::net::sockopt::{self, Timeout};
-use rustix::net::{self, SocketFlags, ipproto};
+use rustix::io::Errno;
+use rustix::net::{self, sockopt};
 
-use super::process::{self, Process};
-use super::{Outcome, Trap};
+use super::Trap;
 
 const MAX_LISTENERS: usize = 512;
 /// A connection that came by the overlay may mean that the companion is missing, so the router is asked again.
 const ASK_INTERVAL: Duration = Duration::from_secs(2);
-/// A thread whose call is in hand hears no signal, so one that blocks is checked for them this often.
-const SIGNAL_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 25_000_000 };
 
 #[derive(Default)]
 pub struct Listeners {
     /// By process, descriptor and inode.
     known: Mutex<HashMap<(u32, i32, u64), Arc<Listener>>>,
-    /// The inodes of the listeners at which a thread is between seeing a connection and taking it.
-    busy: Mutex<HashSet<u64>>,
+    turns: Turns,
 }
 
 struct Listener {
@@ -60,11 +57,6 @@ struct State {
     undelivered: Vec<Connection>,
 }
 
-struct Connection {
-    socket: OwnedFd,
-    peer: Endpoint,
-}
-
 impl Listeners {
     pub fn is_empty(&self) -> bool {
         self.known.lock().is_empty()
@@ -79,7 +71,7 @@ impl Listeners {
     /// Opens the companion now, or clients that come before the first `accept` would stay on the overlay.
     /// The call then continues, and the kernel gives its own answer.
     pub(super) fn listen(&self, trap: &Trap) -> Option<Outcome> {
-        let own = trap.process.copy_of(trap.descriptor())?;
+        let own = trap.socket()?;
         let is_pods = Borrowed(own.as_fd()).netns_cookie()? == trap.lane.hints()?.netns_cookie();
         if !is_pods || name_of(&own).is_none() {
             return None;
@@ -98,10 +90,8 @@ impl Listeners {
     }
 
     pub(super) fn accept(&self, trap: &Trap) -> Option<Outcome> {
-        let flags = if trap.call.number == libc::SYS_accept4 { trap.call.arguments[3] as i32 } else { 0 };
-        let own = trap.process.copy_of(trap.descriptor())?;
-        let listener =
-            self.find(trap, &own).filter(|_| flags & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) == 0)?;
+        let own = trap.socket()?;
+        let listener = trap.accept_flags().and_then(|_| self.find(trap, &own))?;
         // `setsockopt` is not trapped, so this is where a key or a filter that came after `listen` shows.
         let is_foreign = Borrowed(own.as_fd()).attached_bytes() > 0;
         if listener.state.lock().should_ask(is_foreign) && !trap.lane.router_is_away() {
@@ -119,13 +109,13 @@ impl Listeners {
         }
         let began = Instant::now();
         loop {
-            let accept_in_pod = || if blocks { self.accept_in_turn(&own) } else { accept(&own) };
+            let accept_in_pod = || self.turns.accept(&own, blocks);
             match listener.take(trap, &own, accept_in_pod) {
                 Ok(connection) => {
                     inherit_options(trap, &own, &connection.socket);
                     // The program may close the listener and bind again as soon as it has its answer.
                     drop(own);
-                    return Some(listener.deliver(trap, connection, flags));
+                    return Some(listener.deliver(trap, connection));
                 }
                 Err(Errno::AGAIN) if blocks && is_in_time(&own, began) => {}
                 Err(Errno::AGAIN) => return Some(Outcome::Answer(Verdict::Fail(Errno::AGAIN))),
@@ -135,23 +125,11 @@ impl Listeners {
         }
     }
 
-    /// A thread whose call was left to the kernel can take the connection first. This one then blocks until
-    /// the next, so it holds no lock.
-    fn accept_in_turn(&self, own: &OwnedFd) -> Result<Connection, Errno> {
-        let inode =
-            process::inode(own).filter(|inode| self.busy.lock().insert(*inode)).ok_or(Errno::AGAIN)?;
-        let is_ready = poll(&mut [PollFd::new(own, PollFlags::IN)], Some(&Timespec::default())) == Ok(1);
-        let connection = if is_ready { accept(own) } else { Err(Errno::AGAIN) };
-        self.busy.lock().remove(&inode);
-        connection
-    }
-
     fn find(&self, trap: &Trap, own: &OwnedFd) -> Option<Arc<Listener>> {
         let key = (trap.process.id, trap.descriptor(), process::inode(own)?);
         let mut known = self.known.lock();
         if !known.contains_key(&key) {
-            let listens = sockopt::socket_protocol(own) == Ok(Some(ipproto::TCP))
-                && TcpInfo::of(own).ok()?.is_listening();
+            let listens = is_tcp(own) && TcpInfo::of(own).ok()?.is_listening();
             if listens && known.len() < MAX_LISTENERS {
                 known.insert(
                     key,
@@ -227,22 +205,10 @@ impl Listener {
         Ok(Connection { socket: claimed.unwrap_or(socket), peer })
     }
 
-    fn deliver(&self, trap: &Trap, connection: Connection, flags: i32) -> Outcome {
-        let delivered = write_peer(trap, connection.peer).and_then(|()| {
-            ioctl_fionbio(&connection.socket, flags & libc::SOCK_NONBLOCK != 0)?;
-            let (socket, close_on_exec) = (connection.socket.as_fd(), flags & libc::SOCK_CLOEXEC != 0);
-            // Answering in the same step is quicker, but the copy here then outlives the answer. That would
-            // keep the socket in the epoll set of a program that, unlike Go, closes it without unregistering.
-            match trap.process.is_go {
-                true => {
-                    trap.filter.answer_with(&trap.call, socket, close_on_exec).map(|()| Outcome::Answered)
-                }
-                false => trap
-                    .filter
-                    .give(&trap.call, socket, close_on_exec)
-                    .map(|number| Outcome::Answer(Verdict::Return(number))),
-            }
-        });
+    fn deliver(&self, trap: &Trap, connection: Connection) -> Outcome {
+        // A socket that outlives the answer stays in the epoll set of a program that, unlike Go, closes it without
+        // unregistering.
+        let delivered = trap.deliver(&connection, trap.process.is_go);
         delivered.unwrap_or_else(|errno| {
             self.state.lock().undelivered.push(connection);
             Outcome::Answer(Verdict::Fail(errno))
@@ -256,21 +222,7 @@ impl Listener {
             offer_direct(trap, state);
             state.companion.clone()
         };
-        let sources = [
-            trap.process.handle(),
-            trap.retired.as_fd(),
-            own.as_fd(),
-            companion.as_deref().unwrap_or(own).as_fd(),
-        ];
-        let mut entries = sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
-        poll(&mut entries, Some(&SIGNAL_CHECK)).ok()?;
-        match entries.map(|entry| entry.revents()) {
-            [ended, retired, ..] if !(ended | retired).is_empty() => None,
-            [.., PollFlags::IN, _] | [.., PollFlags::IN] => Some(()),
-            [.., own, companion] => {
-                ((own | companion).is_empty() && !process::is_signalled(trap.call.thread)).then_some(())
-            }
-        }
+        trap.await_connection(own, companion.as_deref())
     }
 }
 
@@ -279,11 +231,6 @@ fn inherit_options(trap: &Trap, own: &OwnedFd, connection: &OwnedFd) {
     if !trap.process.is_go && trap.lane.factory.guard.tag_of(connection).is_some() {
         Options::pass_on(Borrowed(own.as_fd()), Borrowed(connection.as_fd()));
     }
-}
-
-/// Whether a call that began then should go on waiting.
-fn is_in_time(own: &OwnedFd, began: Instant) -> bool {
-    sockopt::socket_timeout(own, Timeout::Recv).ok().flatten().is_none_or(|limit| began.elapsed() < limit)
 }
 
 fn offer_direct(trap: &Trap, state: &mut State) {
@@ -307,25 +254,4 @@ fn epoll_copy(process: &Process, own: &OwnedFd, companion: &OwnedFd) -> Option<(
         edge,
     );
     matches!(added, Ok(()) | Err(Errno::EXIST)).then_some(())
-}
-
-fn accept(listener: &OwnedFd) -> Result<Connection, Errno> {
-    let (socket, peer) = net::acceptfrom_with(listener, SocketFlags::CLOEXEC)?;
-    Ok(Connection { socket, peer: SocketAddr::try_from(peer.ok_or(Errno::CONNABORTED)?)?.into() })
-}
-
-pub fn name_of(socket: &OwnedFd) -> Option<Endpoint> {
-    Some(SocketAddr::try_from(net::getsockname(socket).ok()?).ok()?.into())
-}
-
-fn write_peer(trap: &Trap, peer: Endpoint) -> Result<(), Errno> {
-    let [_, address, length, _] = trap.call.arguments;
-    if address == 0 {
-        return Ok(());
-    }
-    let (mut room, (bytes, size)) = ([0; size_of::<libc::socklen_t>()], peer.encode());
-    trap.process.read(length, &mut room).ok_or(Errno::FAULT)?;
-    let room = usize::try_from(i32::from_ne_bytes(room)).map_err(|_| Errno::INVAL)?;
-    trap.process.write(address, &bytes[..size.min(room)]).ok_or(Errno::FAULT)?;
-    trap.process.write(length, &(size as u32).to_ne_bytes()).ok_or(Errno::FAULT)
 }

@@ -9,16 +9,14 @@ use hostlane_keeper::control::PodSpec;
 use hostlane_kernel::mapped::Mapped;
 use hostlane_kernel::netns;
 use hostlane_kernel::pod_sockets::{self, Router};
-use hostlane_kernel::socket::Borrowed;
+use hostlane_supervisor::sockets::{self, KnownDefaults, OwnNetwork};
 use hostlane_wire::address::Endpoint;
 use hostlane_wire::hints::{self, Hints};
 use hostlane_wire::keeper::Request;
-use hostlane_wire::options::{Defaults, Options};
 use hostlane_wire::pod::{DialReply, DialRequest, ListenReply, ListenRequest};
 use hostlane_wire::{HINTS_FILE, grpc};
 use parking_lot::Mutex;
 use prost::Message;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use crate::spares::SocketFactory;
 
@@ -30,8 +28,7 @@ pub struct Lane {
     pub factory: Arc<SocketFactory>,
     spec: PodSpec,
     hints: OnceLock<Option<Mapped<{ hints::WORDS }>>>,
-    /// For `AF_INET`, then `AF_INET6`. Read at first use, after the runtime has written the pod's sysctls.
-    defaults: [OnceLock<Option<Defaults>>; 2],
+    defaults: KnownDefaults,
     router_failed: Mutex<Option<Instant>>,
 }
 
@@ -44,19 +41,6 @@ impl Lane {
     pub(super) fn hints(&self) -> Option<Hints<'_>> {
         let open = || File::options().read(true).write(true).open(self.spec.directory.join(HINTS_FILE));
         Hints::open(self.hints.get_or_init(|| Mapped::of(&open().ok()?).ok()).as_ref()?)
-    }
-
-    pub(super) fn pod_socket(&self, ipv6: bool) -> Option<OwnedFd> {
-        let family = if ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
-        let open = || net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None);
-        netns::run_in(&self.spec.netns, open).ok()?.ok()
-    }
-
-    pub(super) fn options_set_on(&self, socket: &OwnedFd, ipv6: bool) -> Option<Options> {
-        let read = || self.pod_socket(ipv6).map(|new| Defaults::of(Borrowed(new.as_fd())));
-        Some(
-            self.defaults[usize::from(ipv6)].get_or_init(read).as_ref()?.changed_on(Borrowed(socket.as_fd())),
-        )
     }
 
     pub(super) fn router_is_away(&self) -> bool {
@@ -90,5 +74,15 @@ impl Lane {
         let reply = router.and_then(|router| router.call(method, message, attachment));
         *self.router_failed.lock() = reply.is_none().then(Instant::now);
         reply
+    }
+}
+
+impl OwnNetwork for Lane {
+    fn socket(&self, ipv6: bool) -> Option<OwnedFd> {
+        netns::run_in(&self.spec.netns, || sockets::tcp(ipv6)).ok()?.ok()
+    }
+
+    fn defaults(&self) -> &KnownDefaults {
+        &self.defaults
     }
 }

@@ -1,6 +1,6 @@
 //! The calls that a supervisor has in hand, in a file that outlives it.
 //!
-//! The kernel offers each call once. If a keeper is killed before it answers, only the call's ID can wake
+//! The kernel offers each call once. If a supervisor is killed before it answers, only the call's ID can wake
 //! that thread again.
 
 use std::fs::{self, File};
@@ -43,7 +43,7 @@ impl Journal {
         Ok(Self { path: path.into(), words: Words::of(&file)?, file })
     }
 
-    /// Waits until no other keeper serves the filter, and lets the calls that it left continue.
+    /// Waits until no other process serves the filter, and lets the calls that it left continue.
     pub fn take_over(&self, filter: &Filter) {
         let _ = self.file.lock();
         for word in self.words[..1].iter().chain(&self.words[CALL_WORDS..]) {

@@ -6,13 +6,16 @@ use std::os::unix::fs::FileExt;
 
 use hostlane_kernel::program::{self, Kind};
 use hostlane_kernel::seccomp::{Call, Filter};
+use rustix::fs::{Dir, readlinkat};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 /// Looking through a process's descriptors costs a microsecond or two each.
 const MAX_DESCRIPTORS_SEARCHED: usize = 256;
+const EPOLL: &str = "anon_inode:[eventpoll]";
 
 pub struct Process {
     pub id: u32,
+    parent: u32,
     /// Go's runtime always sets close-on-exec.
     pub is_go: bool,
     /// The shim has seen the call already.
@@ -22,19 +25,28 @@ pub struct Process {
 }
 
 /// A socket's place in one of the process's epoll sets.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Registration {
     pub epoll: i32,
     pub events: u32,
     pub data: u64,
 }
 
+/// What else refers to a socket, beside one descriptor.
+#[derive(Default)]
+pub struct Uses {
+    pub is_shared: bool,
+    pub registrations: Vec<Registration>,
+}
+
 impl Process {
     pub fn behind(call: &Call, filter: &Filter) -> Option<Self> {
-        let id: u32 = field(&status(call.thread)?, "Tgid:")?.parse().ok()?;
+        let status = status(call.thread)?;
+        let id: u32 = field(&status, "Tgid:")?.parse().ok()?;
         let is_go = Kind::of(id) == Some(Kind::Go);
         let process = Self {
             id,
+            parent: field(&status, "PPid:")?.parse().ok()?,
             is_go,
             is_shimmed: !is_go && program::has_shim(id),
             handle: pidfd_open(Pid::from_raw(id.try_into().ok()?)?, PidfdFlags::empty()).ok()?,
@@ -73,28 +85,70 @@ impl Process {
 
     /// Unlike a copy, the question does not keep the socket open for a moment.
     pub fn holds(&self, descriptor: i32, inode: u64) -> bool {
-        fs::read_link(format!("/proc/{}/fd/{descriptor}", self.id))
-            .is_ok_and(|target| target.as_os_str() == &*format!("socket:[{inode}]"))
+        holds(self.id, descriptor, inode)
     }
 
     pub fn registrations_of(&self, inode: u64) -> Option<Vec<Registration>> {
-        let mut registrations = Vec::new();
-        for entry in
-            fs::read_dir(format!("/proc/{}/fd", self.id)).ok()?.take(MAX_DESCRIPTORS_SEARCHED).flatten()
-        {
-            if fs::read_link(entry.path()).is_ok_and(|target| target.as_os_str() == "anon_inode:[eventpoll]")
-            {
-                let epoll = entry.file_name().to_str()?.parse().ok()?;
-                let lines = self.describe(epoll)?;
-                registrations.extend(lines.lines().filter_map(|line| registration(epoll, line, inode)));
+        let sets = self.descriptors()?.take(MAX_DESCRIPTORS_SEARCHED).filter(|(_, target)| target == EPOLL);
+        Some(sets.map(|(epoll, _)| self.registrations_in(epoll, inode)).collect::<Option<Vec<_>>>()?.concat())
+    }
+
+    /// Where no guard can count a socket's holders, this looks for them: in the process, on their way through
+    /// its Unix sockets, and under the same number in its parent and the thread's children.
+    /// `None` if the process has too many descriptors.
+    pub fn uses_of(&self, thread: u32, descriptor: i32, inode: u64) -> Option<Uses> {
+        let all = Vec::from_iter(self.descriptors()?.take(MAX_DESCRIPTORS_SEARCHED + 1));
+        if all.len() > MAX_DESCRIPTORS_SEARCHED {
+            return None;
+        }
+        let children =
+            fs::read_to_string(format!("/proc/{}/task/{thread}/children", self.id)).unwrap_or_default();
+        let mut relatives = children
+            .split_whitespace()
+            .flat_map(str::parse)
+            .take(MAX_DESCRIPTORS_SEARCHED)
+            .chain([self.parent]);
+        let mut uses =
+            Uses { is_shared: relatives.any(|id| holds(id, descriptor, inode)), registrations: Vec::new() };
+        let own = format!("socket:[{inode}]");
+        for (other, target) in all.into_iter().filter(|(other, _)| *other != descriptor) {
+            if target == EPOLL {
+                uses.registrations.extend(self.registrations_in(other, inode).unwrap_or_default());
+            } else if target.starts_with("socket:") {
+                let carries = |lines: String| field(&lines, "scm_fds:").is_some_and(|count| count != "0");
+                uses.is_shared |= target == own || self.describe(other).is_some_and(carries);
             }
         }
-        Some(registrations)
+        Some(uses)
+    }
+
+    /// Each with what it leads to.
+    fn descriptors(&self) -> Option<impl Iterator<Item = (i32, String)> + use<>> {
+        let mut folder = Dir::new(File::open(format!("/proc/{}/fd", self.id)).ok()?).ok()?;
+        Some(std::iter::from_fn(move || {
+            loop {
+                let entry = folder.read()?.ok()?;
+                if let Ok(number) = entry.file_name().to_str().ok()?.parse()
+                    && let Ok(target) = readlinkat(folder.fd().ok()?, entry.file_name(), Vec::new())
+                {
+                    return Some((number, target.to_string_lossy().into_owned()));
+                }
+            }
+        }))
+    }
+
+    fn registrations_in(&self, epoll: i32, inode: u64) -> Option<Vec<Registration>> {
+        Some(self.describe(epoll)?.lines().filter_map(|line| registration(epoll, line, inode)).collect())
     }
 
     fn describe(&self, descriptor: i32) -> Option<String> {
         fs::read_to_string(format!("/proc/{}/fdinfo/{descriptor}", self.id)).ok()
     }
+}
+
+fn holds(process: u32, descriptor: i32, inode: u64) -> bool {
+    fs::read_link(format!("/proc/{process}/fd/{descriptor}"))
+        .is_ok_and(|target| target.as_os_str() == &*format!("socket:[{inode}]"))
 }
 
 pub fn inode(socket: &OwnedFd) -> Option<u64> {

@@ -146,6 +146,10 @@ int lane_out(struct __sk_buff *skb)
 
 	__u32 rate = limit->connection_rate;
 	bool charged = limit->egress_class && skb->priority == limit->egress_class;
+	// As for the hairpin: the next filter, which it must not skip, leads into WireGuard.
+	struct namespace *lane = only_entry(&namespace);
+	if (charged && lane && skb->ifindex == lane->encrypted_link)
+		return MATCH;
 	if (rate && !listener && !charged && outruns_pacing(skb, sk, rate))
 		return sort_into(skb, *discard);
 	if (limit->dscp)

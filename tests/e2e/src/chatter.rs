@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use serde_json::json;
 
+use crate::cluster::is_all_emulated;
 use crate::{Connection, ECHO, Module, Pod, Target, Undo, check, eventually};
 
 static CHATTER: Module =
@@ -30,7 +31,9 @@ impl<'a> Chatter<'a> {
 
     #[track_caller]
     pub fn start(client: &'a Pod, target: impl Into<Target>) -> Self {
-        let (index, connection) = client.call(&CHATTER, "start", json!({"target": target.into().to_json()}));
+        let pause = if is_all_emulated() { 0.02 } else { 0.004 };
+        let (index, connection) =
+            client.call(&CHATTER, "start", json!({"target": target.into().to_json(), "pause": pause}));
         Self { connection, client, index }
     }
 

@@ -46,6 +46,11 @@ fn describe(node: &Value) -> Node {
     }
 }
 
+/// The usual background load would leave two emulated nodes no time for their kubelets.
+pub fn is_all_emulated() -> bool {
+    std::env::var("LAB_VMS").is_ok_and(|it| it.split_whitespace().count() > 1)
+}
+
 /// The address that listens in all of the cluster's families.
 pub fn any_address() -> &'static str {
     if nodes()[0].pod_subnets.iter().any(|subnet| subnet.contains(':')) { "::" } else { "0.0.0.0" }

@@ -113,17 +113,28 @@ impl<'a> Traffic<'a> {
     pub fn start(client: &'a Pod, address: SocketAddr, path: Path) -> Self {
         client.await_unless_relayed(address, path);
         let count = if path == Path::Relay { 1 } else { 2 };
-        let (index, long): (usize, Vec<Connection>) =
-            client.call(&TRAFFIC, "start", json!({"target": Target::from(address).to_json(), "long": count}));
+        let (index, long): (usize, Vec<Connection>) = client.call(
+            &TRAFFIC,
+            "start",
+            json!({"target": Target::from(address).to_json(), "long": count, "pause": Self::pause()}),
+        );
         assert!(long.iter().all(|connection| connection.path() == path), "not on the {path:?}: {long:?}");
         Self { client, index }
+    }
+
+    /// In seconds.
+    fn pause() -> f64 {
+        if crate::cluster::is_all_emulated() { 0.5 } else { 0.02 }
     }
 
     /// Short connections only, on whichever path.
     #[track_caller]
     pub fn short(client: &'a Pod, target: impl Into<Target>) -> Self {
-        let (index, _): (usize, Vec<Connection>) =
-            client.call(&TRAFFIC, "start", json!({"target": target.into().to_json(), "long": 0}));
+        let (index, _): (usize, Vec<Connection>) = client.call(
+            &TRAFFIC,
+            "start",
+            json!({"target": target.into().to_json(), "long": 0, "pause": Self::pause()}),
+        );
         Self { client, index }
     }
 

@@ -8,25 +8,24 @@ from typing import Any
 
 import echo
 
-PAUSE = 0.004
 LONGEST_RUN = 3600
 
 
 class Chatter:
-    def __init__(self, target: dict[str, Any]) -> None:
+    def __init__(self, target: dict[str, Any], pause: float) -> None:
         self.connection, self.ends = echo.dial(**target)
         self.connection.setblocking(False)
         self.answers, self.answered = 0, time.time()
         self.stopping = threading.Event()
-        echo.background(self.run)
+        echo.background(self.run, pause)
 
-    def run(self) -> None:
+    def run(self, pause: float) -> None:
         deadline = time.monotonic() + LONGEST_RUN
         with self.connection:
-            while not self.stopping.wait(PAUSE) and time.monotonic() < deadline:
+            while not self.stopping.wait(pause) and time.monotonic() < deadline:
                 with contextlib.suppress(OSError):
                     self.connection.send(b".")
-                    select.select([self.connection], [], [], PAUSE)
+                    select.select([self.connection], [], [], pause)
                     while self.connection.recv(512):
                         self.answers, self.answered = self.answers + 1, time.time()
 
@@ -34,8 +33,8 @@ class Chatter:
 running: list[Chatter] = []
 
 
-def start(target: dict[str, Any]) -> tuple[int, echo.Report]:
-    running.append(Chatter(target))
+def start(target: dict[str, Any], pause: float) -> tuple[int, echo.Report]:
+    running.append(Chatter(target, pause))
     return len(running) - 1, running[-1].ends
 
 

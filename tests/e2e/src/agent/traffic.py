@@ -7,13 +7,12 @@ from typing import Any
 
 import echo
 
-PAUSE = 0.02
 LONGEST_RUN = 3600
 
 
 class Traffic:
-    def __init__(self, target: dict[str, Any], long: int) -> None:
-        self.target = target
+    def __init__(self, target: dict[str, Any], long: int, pause: float) -> None:
+        self.target, self.pause = target, pause
         self.stopping = threading.Event()
         self.deadline = time.monotonic() + LONGEST_RUN
         self.report: echo.Report = {
@@ -30,7 +29,7 @@ class Traffic:
         self.threads.append(echo.background(self.reconnect))
 
     def goes_on(self) -> bool:
-        return not self.stopping.wait(PAUSE) and time.monotonic() < self.deadline
+        return not self.stopping.wait(self.pause) and time.monotonic() < self.deadline
 
     def chat(self, connection: socket.socket) -> None:
         connection.settimeout(60)
@@ -68,8 +67,10 @@ class Traffic:
 running: list[Traffic] = []
 
 
-def start(target: dict[str, Any], long: int) -> tuple[int, list[echo.Report]]:
-    running.append(Traffic(target, long))
+def start(
+    target: dict[str, Any], long: int, pause: float
+) -> tuple[int, list[echo.Report]]:
+    running.append(Traffic(target, long, pause))
     return len(running) - 1, [ends for _, ends in running[-1].long]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import echo
 
-PAUSE = 0.1
+PAUSE = 0.4
 LONGEST_RUN = 3600
 
 # By marker: how each end saw the connection that last got an answer.

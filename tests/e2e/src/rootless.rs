@@ -148,19 +148,34 @@ impl Host {
     #[track_caller]
     pub fn podman(&self, flags: &str) -> Container<'_> {
         let (name, volumes) = (self.new_bundle(), SHARED.map(|it| format!("-v {it}:{it}:ro")).join(" "));
-        let run = format!(
-            "run -d --name {name} --cgroups disabled --no-hosts --dns none --env {PATH} {volumes} {flags}"
-        );
+        let run = format!("run -d --name {name} --no-hosts --dns none --env {PATH} {volumes} {flags}");
         let pid = self.sh(&format!(
             "{PODMAN} {run} --rootfs ~/{name}/root sleep infinity >/dev/null; {PODMAN} inspect -f '{{{{.State.Pid}}}}' {name}"
         ));
         Container { host: self, pid: pid.trim().into(), exec: format!("{PODMAN} exec {name}") }
     }
 
-    /// `seccomp` may be null.
+    /// In a user namespace, as under RootlessKit. Outside one, runc cannot fetch the filter of an `exec`.
     #[track_caller]
     pub fn runc(&self, seccomp: Value) -> Container<'_> {
-        let ids = json!([{"containerID": 0, "hostID": 1000, "size": 1}, {"containerID": 1, "hostID": 100_000, "size": 65536}]);
+        let owner = self.start("unshare --map-root-user --map-auto --mount sleep infinity");
+        eventually("its IDs", || {
+            check(self.sh(&format!("cat /proc/{owner}/comm")) == "sleep\n", "it has none")
+        });
+        let runc =
+            format!("nsenter --target {owner} --user --mount --wd --preserve-credentials runc --root ~/runc");
+        self.runc_with(&runc, [0, 1], seccomp, "exec sleep infinity")
+    }
+
+    /// Outside any user namespace. It runs only `script`.
+    #[track_caller]
+    pub fn bare_runc(&self, seccomp: Value, script: &str) -> Container<'_> {
+        self.runc_with("runc", [1000, 100_000], seccomp, script)
+    }
+
+    #[track_caller]
+    fn runc_with(&self, runc: &str, [root, others]: [u32; 2], seccomp: Value, script: &str) -> Container<'_> {
+        let ids = json!([{"containerID": 0, "hostID": root, "size": 1}, {"containerID": 1, "hostID": others, "size": 65535}]);
         let binds =
             SHARED.map(|it| json!({"destination": it, "source": it, "type": "none", "options": ["rbind"]}));
         let own =
@@ -170,7 +185,7 @@ impl Host {
             "ociVersion": "1.0.2",
             "root": {"path": "root"},
             "process": {
-                "user": {"uid": 0, "gid": 0}, "cwd": "/", "env": [PATH], "args": ["sleep", "infinity"],
+                "user": {"uid": 0, "gid": 0}, "cwd": "/", "env": [PATH], "args": ["bash", "-c", script],
                 "capabilities": {"bounding": capabilities, "permitted": capabilities, "effective": capabilities},
             },
             "mounts": Vec::from_iter(own.into_iter().chain(binds)),
@@ -181,7 +196,7 @@ impl Host {
         });
         let name = self.new_bundle();
         let run = format!(
-            "runc run -d -b {name} --pid-file ~/{name}/pid {name} </dev/null >>log 2>&1 || tail log >&2"
+            "{runc} run -d -b {name} --pid-file ~/{name}/pid {name} </dev/null >>log 2>&1 || tail log >&2"
         );
         let pid = self
             .sh(&format!("echo {} >{name}/config.json; {run}; cat {name}/pid", quoted(&config.to_string())));
@@ -189,7 +204,7 @@ impl Host {
         eventually("slirp4netns", || {
             check(self.sh(&format!("cat /proc/{pid}/net/route")).contains("eth0\t00000000"), "no route")
         });
-        Container { host: self, pid, exec: format!("runc exec {name}") }
+        Container { host: self, pid, exec: format!("{runc} exec {name}") }
     }
 
     fn new_bundle(&self) -> String {

@@ -21,8 +21,8 @@ use crate::report::{Direction, Reason};
 
 /// The companions listen by the time that the call returns. It then continues, and the kernel gives its own answer.
 pub fn listen(network: &Network, trap: &Trap) -> Option<Outcome> {
-    let own = trap.socket().filter(is_tcp)?;
-    if network.is_hosts(&own) {
+    let own = trap.socket()?;
+    if network.is_hosts(&own) && is_tcp(&own) {
         return Some(Outcome::Answer(Verdict::Fail(Errno::INVAL)));
     }
     name_of(&own)
@@ -82,5 +82,7 @@ fn resolve(network: &Network, listener: &OwnedFd, name: Endpoint, taken: Connect
         return Some(taken);
     }
     Options::pass_on(Borrowed(listener.as_fd()), Borrowed(client.socket.as_fd()));
+    // Without it, the port could not be published again while any of its connections lasts.
+    let _ = sockopt::set_socket_reuseaddr(&client.socket, true);
     Some(Connection { socket: client.socket, peer: like(name, address) })
 }

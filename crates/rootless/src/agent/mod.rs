@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, stdin};
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::thread;
@@ -37,6 +37,7 @@ use self::routes::{Routes, Table};
 use crate::files::{self, Run};
 use crate::holder::protocol::{Container, Order};
 use crate::peers::{self, Peers};
+use crate::ports::Publication;
 use crate::report::{Direction, Reason, Report};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -76,8 +77,8 @@ pub fn run(description: &str) -> Result<()> {
     let network = Network::join(container.state.pid, &first.1, report.clone());
     let failure = network.as_ref().err().map(|error| format!("nothing is swapped: {error:#}"));
     let (network, retired) = (network.ok(), Arc::new(EventFd::new()?));
-    let mut agent =
-        Agent { run, network, retired, filters: BTreeMap::new(), holders_fault: None, peers: None };
+    let (filters, companions, holders_fault, peers) = Default::default();
+    let mut agent = Agent { run, network, retired, filters, companions, holders_fault, peers };
     agent.follow_peers();
     orders.into_iter().try_for_each(|order| agent.obey(order))?;
     agent.supervise(first.0, first.1)?;
@@ -112,6 +113,7 @@ struct Agent {
     retired: Arc<EventFd>,
     /// By journal.
     filters: BTreeMap<u64, Arc<Filter>>,
+    companions: Vec<(Publication, Arc<OwnedFd>)>,
     holders_fault: Option<String>,
     /// The text of those in force.
     peers: Option<String>,
@@ -119,14 +121,14 @@ struct Agent {
 
 impl Agent {
     fn obey(&mut self, order: (Order, Option<OwnedFd>)) -> Result<()> {
-        match (order, &self.network) {
-            ((Order::Filter { journal }, Some(filter)), _) => {
-                self.supervise(journal, Filter::adopt(filter)?)?
+        match order {
+            (Order::Filter { journal }, Some(filter)) => self.supervise(journal, Filter::adopt(filter)?)?,
+            (Order::Companion(publication), Some(companion)) => {
+                let companion = Arc::new(companion);
+                self.network.iter().try_for_each(|it| it.published.add(publication, companion.clone()))?;
+                self.companions.push((publication, companion));
             }
-            ((Order::Companion(publication), Some(socket)), Some(network)) => {
-                network.published.add(publication, socket)?
-            }
-            ((Order::Fault(fault), _), _) => self.holders_fault = fault,
+            (Order::Fault(fault), _) => self.holders_fault = fault,
             _ => {}
         }
         Ok(())
@@ -146,13 +148,19 @@ impl Agent {
         }
     }
 
-    /// Sends a new holder the filters as a runtime would. Its agent takes over once this one has ended.
+    /// Sends a new holder all that the last one held, as a runtime would. Its agent takes over once this one has ended.
     fn hand_over(&self, container: &Container) -> Result<()> {
-        self.filters.iter().try_for_each(|(&journal, filter)| {
-            let message = serde_json::to_vec(&Container { journal: Some(journal), ..container.clone() })?;
-            Ok(passing::send(UnixStream::connect(self.run.socket())?, &message, Some(filter.as_fd()))
+        let send = |order, descriptor: BorrowedFd<'_>| {
+            let message = serde_json::to_vec(&Container { handed: Some(order), ..container.clone() })?;
+            Ok(passing::send(UnixStream::connect(self.run.socket())?, &message, Some(descriptor))
                 .map(drop)?)
-        })
+        };
+        self.filters
+            .iter()
+            .try_for_each(|(&journal, filter)| send(Order::Filter { journal }, filter.as_fd()))?;
+        self.companions
+            .iter()
+            .try_for_each(|(publication, it)| send(Order::Companion(*publication), it.as_fd()))
     }
 }
 

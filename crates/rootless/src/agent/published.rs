@@ -6,6 +6,7 @@ use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hostlane_kernel::diag::{SocketDiag, TcpListener};
@@ -50,7 +51,7 @@ struct State {
 #[derive(Default)]
 struct Port {
     /// Each with its address on the host.
-    companions: Vec<(SocketAddr, OwnedFd)>,
+    companions: Vec<(SocketAddr, Arc<OwnedFd>)>,
     /// Its connections' address in the container. It stays after the listener has closed, as they may.
     listener: Option<Endpoint>,
     /// By their own addresses.
@@ -77,7 +78,7 @@ impl Published {
         Ok(Self { state: Mutex::new(State { ports, diag, ipv6_only, fault }), epoll, wake })
     }
 
-    pub fn add(&self, Publication { host, port }: Publication, companion: OwnedFd) -> io::Result<()> {
+    pub fn add(&self, Publication { host, port }: Publication, companion: Arc<OwnedFd>) -> io::Result<()> {
         let mut state = self.state.lock();
         self.epoll
             .add(&companion, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, port.into()))?;

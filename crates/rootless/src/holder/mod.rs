@@ -9,7 +9,7 @@ use std::fs::{self, DirBuilder, File};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
@@ -75,16 +75,26 @@ pub fn run() -> Result<()> {
         for (pid, _) in Vec::from_iter(all.extract_if(.., |_, held| held.has_ended(&run))) {
             let _ = fs::remove_file(run.report(pid));
         }
-        match listener.accept().map(|(caller, _)| Container::receive(&caller)) {
-            Ok(Ok(Some((container, filter)))) => {
-                let journal = container.journal.unwrap_or_else(|| fastrand::u64(..));
-                all.entry(container.state.pid).or_insert_with(|| Held::new(container)).add(journal, filter);
-            }
-            Ok(Err(error)) => eprintln!("refused a runtime's call: {error:#}"),
-            _ => {}
+        if let Ok(Err(error)) = listener.accept().map(|(caller, _)| answer(&caller, &mut all)) {
+            eprintln!("refused a runtime's call: {error:#}");
         }
         all.values_mut().for_each(|held| held.tend(is_due));
     }
+}
+
+fn answer(caller: &UnixStream, all: &mut BTreeMap<u32, Held>) -> Result<()> {
+    let Some((mut container, descriptor)) = Container::receive(caller)? else { return Ok(()) };
+    let handed = container.handed.take();
+    let held = all.entry(container.state.pid).or_insert_with(|| Held::new(container));
+    match handed {
+        Some(Order::Companion(publication)) => held.add_companion(publication, descriptor),
+        Some(Order::Filter { journal }) => held.add_filter(journal, Filter::adopt(descriptor)?),
+        _ => {
+            held.add_filter(fastrand::u64(..), Filter::adopt(descriptor)?);
+            held.publish();
+        }
+    }
+    Ok(())
 }
 
 /// For a caller, or for the end of a filter or an agent.
@@ -112,12 +122,15 @@ fn follow_peers(run: &Run, complaint: &mut Option<String>) {
 impl Held {
     fn new(container: Container) -> Self {
         let (filters, companions, fault, agent, started) = Default::default();
-        let mut held = Self { container, filters, companions, fault, agent, started };
-        held.publish();
-        held
+        Self { container, filters, companions, fault, agent, started }
     }
 
-    fn add(&mut self, journal: u64, filter: Filter) {
+    fn add_companion(&mut self, publication: Publication, companion: OwnedFd) {
+        order(&mut self.agent, &Order::Companion(publication), Some(&companion));
+        self.companions.insert(publication, companion);
+    }
+
+    fn add_filter(&mut self, journal: u64, filter: Filter) {
         order(&mut self.agent, &Order::Filter { journal }, Some(&filter));
         self.filters.insert(journal, filter);
     }
@@ -131,7 +144,7 @@ impl Held {
 
     fn tend(&mut self, is_due: bool) {
         self.agent.take_if(|agent| agent.has_ended());
-        if is_due && self.fault.is_some() {
+        if is_due {
             self.publish();
         }
         if self.agent.is_some() || self.started.is_some_and(|at| at.elapsed() < RESTART) {
@@ -156,10 +169,7 @@ impl Held {
         let mut fault = wanted.as_ref().err().map(|error| format!("{error:#}"));
         for publication in wanted.unwrap_or_default() {
             match (!self.companions.contains_key(&publication)).then(|| bind(publication.host)) {
-                Some(Ok(companion)) => {
-                    order(&mut self.agent, &Order::Companion(publication), Some(&companion));
-                    self.companions.insert(publication, companion);
-                }
+                Some(Ok(companion)) => self.add_companion(publication, companion),
                 // The host has no IPv6.
                 None | Some(Err(Errno::AFNOSUPPORT)) => {}
                 Some(Err(error)) => fault = Some(format!("cannot listen at {}: {error}", publication.host)),

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use hostlane_kernel::passing;
-use hostlane_kernel::seccomp::Filter;
 use serde::{Deserialize, Serialize};
 
 use crate::ports::Publication;
@@ -21,9 +20,9 @@ pub struct Container {
     /// The profile's `listenerMetadata`: the ports to publish.
     #[serde(default)]
     pub metadata: String,
-    /// Only from an agent that hands a filter to a new holder.
+    /// Only from an agent that hands a new holder what the last one gave it.
     #[serde(default)]
-    pub journal: Option<u64>,
+    pub handed: Option<Order>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -34,7 +33,7 @@ pub struct State {
 }
 
 /// The first two come with a descriptor.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Order {
     Filter { journal: u64 },
     Companion(Publication),
@@ -43,7 +42,7 @@ pub enum Order {
 
 impl Container {
     /// `None` if the caller says nothing.
-    pub fn receive(caller: &UnixStream) -> Result<Option<(Self, Filter)>> {
+    pub fn receive(caller: &UnixStream) -> Result<Option<(Self, OwnedFd)>> {
         caller.set_read_timeout(Some(TIMEOUT))?;
         let (mut text, mut descriptors, mut part) = (Vec::new(), Vec::new(), vec![0; 64 << 10]);
         loop {
@@ -53,12 +52,7 @@ impl Container {
             match serde_json::from_slice(&text) {
                 _ if text.is_empty() => return Ok(None),
                 Err(error) if error.is_eof() && length > 0 => {}
-                parsed => {
-                    return Ok(Some((
-                        parsed?,
-                        Filter::adopt(descriptors.pop().context("it sent no filter")?)?,
-                    )));
-                }
+                parsed => return Ok(Some((parsed?, descriptors.pop().context("it sent no filter")?))),
             }
         }
     }

@@ -16,8 +16,10 @@ fn no_race_reaches_the_hosts_loopback_or_its_other_link() {
     let [near, _far] = hosts();
     near.as_root("ip link add side up type veth peer name other; ip link set other up; ip address add 198.51.100.1/24 dev side");
     near.add_program("race", compile_c("cc", "-static -pthread", &["tests/e2e/suite/rootless/race.c"]));
-    near.start("socat TCP6-LISTEN:7000,ipv6only=0,fork /dev/null");
-    near.await_listener(7000);
+    for (family, address) in [(4, "127.0.0.1"), (6, "[::1]"), (4, "198.51.100.1")] {
+        near.start(&format!("socat TCP{family}-LISTEN:7000,bind={address},fork /dev/null"));
+    }
+    eventually("three servers", || check(near.sh("ss -Hltn").lines().count() == 3, ""));
     let container = near.container(Engine::Runc, "");
     // slirp4netns itself would carry these.
     near.as_root(&format!("nsenter -t {} --net ip route add unreachable 198.51.100.0/24", container.pid));

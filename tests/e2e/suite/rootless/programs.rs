@@ -33,7 +33,7 @@ fn assert_all_work(containers: &[&Container], client: impl Fn(&str) -> String, a
             4 * MEGABYTE,
             format!("redis-benchmark -h {address} -p {redis} -t set,get -c 10 -n 200 -d 16384 -q"),
         ),
-        (4 * MEGABYTE, format!("web load http://{address}:{go}/$(printf %8000s | tr ' ' x) 400")),
+        (4 * MEGABYTE, format!("web load http://a:$(printf %8000s | tr ' ' x)@{address}:{go} 400")),
     ] {
         assert_on_host_sockets(containers, bytes, || client(&script));
     }
@@ -119,4 +119,16 @@ fn containers_on_two_hosts_reach_each_other_by_the_last_good_peers_file() {
         assert_eq!(near.container(clients, "").sh(peer), "10.0.9.2 8000\n");
         assert_eq!(client.sh(peer), "10.0.9.2 8000\n");
     }
+}
+
+#[test]
+fn runc_needs_no_user_namespace_around_it_and_a_program_no_root() {
+    let [near, far] = hosts();
+    far.start("socat TCP4-LISTEN:7000,fork 'SYSTEM:head -c 4M /dev/zero'");
+    let profile = near.sh("cat $(hostlane-rootless setup --engine runc -p 8080:8000)");
+    let proxy = "exec setpriv --reuid 1000 socat TCP4-LISTEN:8000,fork TCP:192.0.2.2:7000";
+    let container = near.bare_runc(serde_json::from_str(&profile).unwrap(), proxy);
+    near.await_listener(8080);
+    let fetch = || far.sh("socat -u TCP:192.0.2.1:8080 - | wc -c");
+    assert_eq!(assert_on_host_sockets(&[&container], 8 * MEGABYTE, fetch), "4194304\n");
 }

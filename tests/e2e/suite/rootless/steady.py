@@ -4,6 +4,7 @@ The load keeps long connections busy and makes short ones, until the file /tmp/s
 It fails if a long one breaks, and prints how many short ones worked and how many did not.
 """
 
+import contextlib
 import socket
 import socketserver
 import sys
@@ -14,8 +15,9 @@ BLOCK = b"x" * 16384
 
 class Echo(socketserver.BaseRequestHandler):
     def handle(self) -> None:
-        while data := self.request.recv(65536):
-            self.request.sendall(data)
+        with contextlib.suppress(ConnectionError):
+            while data := self.request.recv(65536):
+                self.request.sendall(data)
 
 
 def exchange(connection: socket.socket, message: bytes) -> None:

@@ -25,6 +25,7 @@ jobs:
           - {name: lab, command: bash .ci/run}
           - {name: kind, command: make e2e-kind}
           - {name: addon, command: make test-addon}
+          - {name: rootless, command: make test-rootless}
           - {name: upgrade, command: make test-upgrade}
     steps:
       - uses: actions/checkout@v4

@@ -44,8 +44,10 @@ pub fn serve(network: &Network, trap: &Trap) -> Option<Outcome> {
     if blocks && !trap.may_wait {
         return Some(Outcome::MustWait);
     }
+    // Closed only after the program has its answer.
+    let mut spent = Vec::new();
     loop {
-        match network.turns.accept(&own, blocks).map(|it| resolve(network, &own, name, it)) {
+        match network.turns.accept(&own, blocks).map(|it| resolve(network, &own, name, it, &mut spent)) {
             Ok(Some(connection)) => {
                 // The program may close the listener and bind again as soon as it has its answer.
                 drop(own);
@@ -63,7 +65,13 @@ pub fn serve(network: &Network, trap: &Trap) -> Option<Outcome> {
 }
 
 /// What the program gets for a connection to its listener. `None` for a doorbell behind which nothing waits.
-fn resolve(network: &Network, listener: &OwnedFd, name: Endpoint, taken: Connection) -> Option<Connection> {
+fn resolve(
+    network: &Network,
+    listener: &OwnedFd,
+    name: Endpoint,
+    taken: Connection,
+    spent: &mut Vec<OwnedFd>,
+) -> Option<Connection> {
     let defers =
         || socket::option::<i32>(listener, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT).is_ok_and(|it| it > 0);
     let (client, doorbell) = match network.published.claim(name.port, canonical(taken.peer), defers) {
@@ -81,6 +89,7 @@ fn resolve(network: &Network, listener: &OwnedFd, name: Endpoint, taken: Connect
         relay::start(client.socket, doorbell);
         return Some(taken);
     }
+    spent.extend([doorbell, taken.socket]);
     Options::pass_on(Borrowed(listener.as_fd()), Borrowed(client.socket.as_fd()));
     // Without it, the port could not be published again while any of its connections lasts.
     let _ = sockopt::set_socket_reuseaddr(&client.socket, true);

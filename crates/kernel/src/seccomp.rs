@@ -103,14 +103,19 @@ impl Filter {
     }
 
     pub fn answer(&self, id: u64, verdict: Verdict) {
+        self.try_answer(id, verdict);
+    }
+
+    /// Whether the call still waited.
+    pub fn try_answer(&self, id: u64, verdict: Verdict) -> bool {
         let mut response = libc::seccomp_notif_resp { id, val: 0, error: 0, flags: 0 };
         match verdict {
             Verdict::Continue => response.flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32,
             Verdict::Return(value) => response.val = value.into(),
             Verdict::Fail(errno) => response.error = -errno.raw_os_error(),
         }
-        // SAFETY: the request reads a response. It fails only if nobody waits for one.
-        let _ = unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_SEND, &response) };
+        // SAFETY: the request reads a response.
+        unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_SEND, &response) }.is_ok()
     }
 
     /// Gives the caller a new descriptor for `socket`, and returns its number.

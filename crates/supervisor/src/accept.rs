@@ -50,21 +50,26 @@ impl Trap<'_> {
         (flags & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) == 0).then_some(flags)
     }
 
-    /// To answer `in_one_step` is quicker, and no signal can come between, but the copy here then outlives the answer.
-    pub fn deliver(&self, connection: &Connection, in_one_step: bool) -> Result<Outcome, Errno> {
+    /// The connection must be dropped before an [`Outcome::Answer`] is given.
+    pub fn deliver(&self, connection: &Connection) -> Result<Outcome, Errno> {
         let (flags, socket) = (self.accept_flags().ok_or(Errno::INVAL)?, connection.socket.as_fd());
-        if self.call.arguments[1] != 0 {
-            self.write_address(connection.peer)?;
-        }
+        self.write_peer(connection.peer)?;
         ioctl_fionbio(socket, flags & libc::SOCK_NONBLOCK != 0)?;
         let close_on_exec = flags & libc::SOCK_CLOEXEC != 0;
-        match in_one_step {
+        // Answering in the same step is quicker, but the copy here then outlives the answer. That would
+        // keep the socket in the epoll set of a program that, unlike Go, closes it without unregistering.
+        match self.process.is_go {
             true => self.filter.answer_with(&self.call, socket, close_on_exec).map(|()| Outcome::Answered),
             false => self
                 .filter
                 .give(&self.call, socket, close_on_exec)
                 .map(|it| Outcome::Answer(Verdict::Return(it))),
         }
+    }
+
+    /// If the `accept` asks for it.
+    pub fn write_peer(&self, peer: Endpoint) -> Result<(), Errno> {
+        if self.call.arguments[1] == 0 { Ok(()) } else { self.write_address(peer) }
     }
 
     /// Into the buffer of an `accept`, a `getsockname` or a `getpeername`.

@@ -206,10 +206,7 @@ impl Listener {
     }
 
     fn deliver(&self, trap: &Trap, connection: Connection) -> Outcome {
-        // A socket that outlives the answer stays in the epoll set of a program that, unlike Go, closes it without
-        // unregistering.
-        let delivered = trap.deliver(&connection, trap.process.is_go);
-        delivered.unwrap_or_else(|errno| {
+        trap.deliver(&connection).unwrap_or_else(|errno| {
             self.state.lock().undelivered.push(connection);
             Outcome::Answer(Verdict::Fail(errno))
         })

@@ -7,7 +7,7 @@ use hostlane_kernel::seccomp::Verdict;
 use hostlane_kernel::socket::{self, Borrowed, TcpInfo};
 use hostlane_supervisor::accept::{Connection, is_in_time};
 use hostlane_supervisor::sockets::{is_tcp, name_of};
-use hostlane_supervisor::{Outcome, Trap};
+use hostlane_supervisor::{Outcome, Trap, process};
 use hostlane_wire::address::Endpoint;
 use hostlane_wire::options::Options;
 use rustix::fs::{OFlags, fcntl_getfl};
@@ -51,10 +51,7 @@ pub fn serve(network: &Network, trap: &Trap) -> Option<Outcome> {
             Ok(Some(connection)) => {
                 // The program may close the listener and bind again as soon as it has its answer.
                 drop(own);
-                return Some(trap.deliver(&connection, true).unwrap_or_else(|errno| {
-                    network.published.put_back(name.port, connection);
-                    Outcome::Answer(Verdict::Fail(errno))
-                }));
+                return Some(deliver(network, trap, name.port, connection));
             }
             Ok(None) => {}
             Err(Errno::AGAIN) if blocks && is_in_time(&own, began) => trap.await_connection(&own, None)?,
@@ -62,6 +59,33 @@ pub fn serve(network: &Network, trap: &Trap) -> Option<Outcome> {
             Err(_) => return None,
         }
     }
+}
+
+/// A signal can end the call after the program has its descriptor, and before it has the number. It is then
+/// made to call again, and told.
+fn deliver(network: &Network, trap: &Trap, port: u16, connection: Connection) -> Outcome {
+    let (process, peer, inode) =
+        (trap.process, connection.peer, process::inode(&connection.socket).unwrap_or_default());
+    let untold = network.untold.lock().remove(&inode).filter(|number| process.holds(*number, inode));
+    let delivered = match untold {
+        Some(number) => trap.write_peer(peer).map(|()| Outcome::Answer(Verdict::Return(number))),
+        None => trap.deliver(&connection),
+    };
+    let (left, number, outcome) = match delivered {
+        Ok(Outcome::Answer(verdict @ Verdict::Return(number))) => {
+            drop(connection);
+            let left =
+                (!trap.filter.try_answer(trap.call.id, verdict)).then(|| process.copy_of(number)).flatten();
+            (left.filter(|it| process::inode(it) == Some(inode)), Some(number), Outcome::Answered)
+        }
+        Ok(outcome) => return outcome,
+        Err(errno) => (Some(connection.socket), untold, Outcome::Answer(Verdict::Fail(errno))),
+    };
+    if let Some(socket) = left {
+        network.untold.lock().extend(number.map(|number| (inode, number)));
+        network.published.put_back(port, Connection { socket, peer });
+    }
+    outcome
 }
 
 /// What the program gets for a connection to its listener. `None` for a doorbell behind which nothing waits.

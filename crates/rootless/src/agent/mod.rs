@@ -53,6 +53,8 @@ struct Network {
     peers: RwLock<Peers>,
     published: Published,
     turns: Turns,
+    /// By inode: the descriptors that a program has been given and not told of.
+    untold: Mutex<BTreeMap<u64, i32>>,
     report: Arc<Mutex<Report>>,
 }
 
@@ -61,6 +63,7 @@ struct ContainerCalls(Option<Arc<Network>>);
 
 pub fn run(description: &str) -> Result<()> {
     let (run, container): (_, Container) = (Run::find()?, serde_json::from_str(description)?);
+    rustix::thread::set_name(c"hostlane-agent")?;
     let path = run.report(container.state.pid);
     let earlier = Report::read(&path).filter(|it| it.container == container.state.id).unwrap_or_default();
     let report = Arc::new(Mutex::new(earlier));
@@ -182,7 +185,7 @@ impl Network {
         let host_cookie = netns::cookie()?;
         ensure!(cookie != host_cookie, "the container is in the host's network");
         let (routes, published) = (Routes::new(Table::open()?, table), Published::new(diag)?);
-        let (defaults, peers, turns) = Default::default();
+        let (defaults, peers, turns, untold) = Default::default();
         let network = Arc::new(Self {
             namespace,
             cookie,
@@ -192,6 +195,7 @@ impl Network {
             peers,
             published,
             turns,
+            untold,
             report,
         });
         let ringing = network.clone();

@@ -68,3 +68,17 @@ fn a_port_that_is_taken_is_reported_and_published_once_it_is_free_and_goes_with_
         check(left.is_empty(), left)
     });
 }
+
+#[test]
+fn a_server_under_a_storm_of_signals_answers_and_closes_every_connection() {
+    let [near, far] = hosts();
+    let program = compile_c("cc", "-static", &["tests/e2e/suite/rootless/hasty.c"]);
+    [&near, &far].iter().for_each(|host| host.add_program("hasty", &program));
+    let container = near.container(Engine::Runc, "-p 8080:8000");
+    container.start("exec hasty serve 8000");
+    near.await_listener(8080);
+    far.sh("hasty dial 192.0.2.1 8080 10000");
+    await_report(&near, &["in to 8000", "10000", "yes"]);
+    let sockets = || container.sh("ls -l /proc/$(pgrep -x hasty)/fd | grep -c socket:");
+    assert_eq!(sockets(), "1\n");
+}

@@ -22,7 +22,12 @@ const PORT_SPACE_TCP: u16 = 0x106;
 /// `manager` is `/dev/infiniband/rdma_cm`, and the request leaves from the caller's network namespace.
 pub fn knock(manager: File, peer: Ipv4Addr, timeout: Duration) -> io::Result<()> {
     let (manager, mut id, millis) = (Manager(manager), 0_u32, timeout.as_millis() as u32);
-    manager.command(CREATE_ID, [&[0; 8], [PORT_SPACE_TCP, 0, 0, 0].as_bytes()], Some(id.as_mut_bytes()))?;
+    // The kernel reports nothing to an ID whose context is zero.
+    manager.command(
+        CREATE_ID,
+        [1_u64.as_bytes(), [PORT_SPACE_TCP, 0, 0, 0].as_bytes()],
+        Some(id.as_mut_bytes()),
+    )?;
     let destination = [(libc::AF_INET as u16).as_bytes(), &[0, 1], &peer.octets(), &[0; 20]].concat();
     let addresses = [&[0; 28], &destination[..], [id, millis].as_bytes()].concat();
     manager.command(RESOLVE_IP, [&addresses, &[]], None)?;

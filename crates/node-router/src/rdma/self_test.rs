@@ -22,7 +22,8 @@ use crate::platform;
 const LINK: &str = "eth0";
 const ENDS: [(&str, Ipv4Addr); 2] =
     [("hostlane-test1", Ipv4Addr::new(192, 0, 2, 1)), ("hostlane-test2", Ipv4Addr::new(192, 0, 2, 2))];
-const TIMEOUT: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(1);
+const TRIES: usize = 4;
 
 pub fn run() -> Result<()> {
     let version = platform::version(host::ROOT.as_ref()).context("the kernel's version is unknown")?;
@@ -55,9 +56,12 @@ fn exchange(all: &Devices, namespaces @ [near, far]: &[File; 2]) -> Result<()> {
             .context("the kernel has no Soft-RoCE")?;
     }
     let manager = all.connection_manager().context("the kernel has no RDMA connection manager")?;
-    let manager = File::options().read(true).write(true).open(host::on_node(manager.path))?;
-    netns::within(near, || rdma_cm::knock(manager, ENDS[1].1, TIMEOUT))?
-        .context("Soft-RoCE fails its self-test")
+    let knock = || {
+        let manager = File::options().read(true).write(true).open(host::on_node(&manager.path))?;
+        netns::within(near, || rdma_cm::knock(manager, ENDS[1].1, TIMEOUT))?
+    };
+    // The first try only brings the ARP answer, which the kernel overlooks until it times out.
+    (1..TRIES).fold(knock(), |last, _| last.or_else(|_| knock())).context("Soft-RoCE fails its self-test")
 }
 
 fn raise(address: Ipv4Addr) -> io::Result<()> {

@@ -100,7 +100,8 @@ fn ucx_sends_its_messages_over_the_device() {
     let ([client, server], [shell]) =
         (namespace.pods([rdma_pod("client"), rdma_pod("server").on(1)]), test.pods([node_shell(1)]));
     let received = meter(&shell, &server);
-    let command = "env UCX_TLS=rc_verbs,ud_verbs ucx_perftest -t tag_bw -s 16384 -n 100 -w 5";
+    // Without a terminal, it would expect to be run by MPI.
+    let command = "env UCX_IB_GID_INDEX=1 UCX_TLS=rc_verbs,ud_verbs ucx_perftest -t tag_bw -s 16384 -n 100 -w 5 </dev/ptmx";
     let printed = Exchange::start(&client, &server, 13337, command).finish();
     assert!(received() > 100 * 16384, "{} bytes: {printed}", received());
 }
@@ -186,7 +187,8 @@ fn a_bandwidth_limit_holds_and_the_connection_lasts() {
     let ([client, server], [shell]) =
         (namespace.pods([rdma_pod("client"), rdma_pod("server").on(1)]), test.pods([node_shell(1)]));
     let received = meter(&shell, &server);
-    for (pod, way, rate) in [(&client, "egress", 2e6), (&server, "ingress", 4e6)] {
+    // 14 is the usual timeout of 67 ms, which a message at the lower rate would outlast.
+    for (pod, way, rate, timeout) in [(&client, "egress", 6e6, 14), (&server, "ingress", 2e6, 18)] {
         let key = format!("kubernetes.io/{way}-bandwidth");
         pod.annotate(&key, Some(&rate.to_string()));
         eventually("the limit to be known", || {
@@ -194,7 +196,7 @@ fn a_bandwidth_limit_holds_and_the_connection_lasts() {
         });
         let (began, before) = (Instant::now(), received());
         let command = format!(
-            "ib_write_bw {PERFTEST} --report_gbits --duration 16 --tx-depth 4 --cq-mod 1 --size 16384"
+            "ib_write_bw {PERFTEST} --qp-timeout {timeout} --duration 16 --tx-depth 4 --cq-mod 1 --size 16384"
         );
         let printed = Exchange::start(&client, &server, PERFTEST_PORT, &command).finish();
         let payload = perftest_column(&printed, 4) * 1e6 * 16384.0 * 8.0;

@@ -101,7 +101,7 @@ fn ucx_sends_its_messages_over_the_device() {
         (namespace.pods([rdma_pod("client"), rdma_pod("server").on(1)]), test.pods([node_shell(1)]));
     let received = meter(&shell, &server);
     // Without a terminal, it would expect to be run by MPI.
-    let command = "env UCX_IB_GID_INDEX=1 UCX_TLS=rc_verbs,ud_verbs ucx_perftest -t tag_bw -s 16384 -n 100 -w 5 </dev/ptmx";
+    let command = "env UCX_IB_GID_INDEX=1 UCX_UD_VERBS_ETH_DGID_CHECK=n UCX_TLS=rc_verbs,ud_verbs ucx_perftest -t tag_bw -s 16384 -n 100 -w 5 </dev/ptmx";
     let printed = Exchange::start(&client, &server, 13337, command).finish();
     assert!(received() > 100 * 16384, "{} bytes: {printed}", received());
 }

@@ -125,11 +125,21 @@ static __always_inline bool outruns_pacing(struct __sk_buff *skb, struct bpf_soc
 	return false;
 }
 
+// The lane's packets are the only TCP on that link.
+static __always_inline bool is_to_be_encrypted(struct __sk_buff *skb)
+{
+	struct headers headers;
+	struct namespace *lane = only_entry(&namespace);
+	return lane && skb->ifindex == lane->encrypted_link && read_headers(skb, ETH_HLEN, &headers) &&
+	       headers.protocol == IPPROTO_TCP;
+}
+
 SEC("tc")
 int lane_out(struct __sk_buff *skb)
 {
-	// Back from its class, a packet may skip one action. Left unused, that would make it skip `hairpin_in`.
-	if (skb->mark == HAIRPIN && skb->priority)
+	// Back from its class, a packet may skip one action. Left unused, that would make it skip `hairpin_in`, or
+	// the filter into WireGuard.
+	if (skb->priority && (skb->mark == HAIRPIN || is_to_be_encrypted(skb)))
 		return MATCH;
 	struct bpf_sock *sender = skb->sk;
 	if (!sender)
@@ -146,10 +156,6 @@ int lane_out(struct __sk_buff *skb)
 
 	__u32 rate = limit->connection_rate;
 	bool charged = limit->egress_class && skb->priority == limit->egress_class;
-	// As for the hairpin: the next filter, which it must not skip, leads into WireGuard.
-	struct namespace *lane = only_entry(&namespace);
-	if (charged && lane && skb->ifindex == lane->encrypted_link)
-		return MATCH;
 	if (rate && !listener && !charged && outruns_pacing(skb, sk, rate))
 		return sort_into(skb, *discard);
 	if (limit->dscp)

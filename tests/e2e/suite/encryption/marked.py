@@ -1,4 +1,4 @@
-"""Flows that keep sending a marker to the echo server, and dial again when they fail."""
+"""Flows that keep sending a marker to the echo server, and dial again every few seconds."""
 
 import contextlib
 import time
@@ -7,6 +7,8 @@ from typing import Any
 import echo
 
 PAUSE = 0.4
+# A fault may send a connection to the overlay, and only a new one returns to the lane.
+MESSAGES_PER_CONNECTION = 10
 LONGEST_RUN = 3600
 
 # By marker: how each end saw the connection that last got an answer.
@@ -20,7 +22,7 @@ def run(target: dict[str, Any], marker: str) -> None:
         with contextlib.suppress(OSError):
             connection, ends = echo.dial(**target)
             with connection:
-                while time.monotonic() < deadline:
+                for _ in range(MESSAGES_PER_CONNECTION):
                     connection.send(marker.encode())
                     if not connection.recv(512):
                         break

@@ -72,7 +72,9 @@ pub fn run() -> Result<()> {
             follow_peers(&run, &mut complaint);
             ticked = Instant::now();
         }
-        for (pid, _) in Vec::from_iter(all.extract_if(.., |_, held| held.has_ended(&run))) {
+        for (pid, held) in Vec::from_iter(all.extract_if(.., |_, held| held.has_ended(&run))) {
+            // Its agent must not write the report again.
+            drop(held);
             let _ = fs::remove_file(run.report(pid));
         }
         if let Ok(Err(error)) = listener.accept().map(|(caller, _)| answer(&caller, &mut all)) {

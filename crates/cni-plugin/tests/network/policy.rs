@@ -158,6 +158,8 @@ fn the_firewall_passes_exactly_what_the_engine_allows() {
     let outcome =
         TestRunner::new(config).run(&scenario(hosts.iter().flat_map(|host| host.1).collect()), |scenario| {
             cluster.change(|state| scenario.apply(state, &pods));
+            // A probe that drew an earlier one's port would count as an open flow, which some rules spare.
+            cluster.nodes.iter().for_each(|node| drop(node.host.sh("conntrack --flush")));
             // People save and restore their rules, so `nft` must be able to read what it lists.
             cluster.nodes[0].host.sh("nft list ruleset | unshare --net nft -f -");
             let mut probes = Vec::new();

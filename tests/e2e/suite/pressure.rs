@@ -52,13 +52,16 @@ fn a_blocking_server_serves_a_client_whose_port_its_own_pod_listens_on() {
     let test = Test::start();
     let [client, server] = test.pair();
     server.serve_by(81, Accept::Blocking);
-    // Linux gives the next connections to one destination the ports that follow.
-    let first = client.await_path(server.at(81), Path::Lane).client.local.port();
-    let ports = Vec::from_iter(first + 1..first + 400);
-    server.call::<()>(&PRESSURE, "occupy", json!({"ports": ports}));
-    eventually("a client to show one of those ports", || {
-        let connection = client.connect(server.at(81));
-        check(connection.path() == Path::Lane && ports.contains(&connection.server.peer.port()), connection)
+    let mut taken = Vec::new();
+    eventually("a client to show one of the ports that are taken", || {
+        let connection = client.await_path(server.at(81), Path::Lane);
+        let port = connection.server.peer.port();
+        check(taken.contains(&port), connection).inspect_err(|_| {
+            // Linux gives the next connections to one destination the ports that follow, but jumps every 10 s.
+            let next = Vec::from_iter((port + 1..port + 100).filter(|it| !taken.contains(it)));
+            server.call::<()>(&PRESSURE, "occupy", json!({"ports": next}));
+            taken.extend(next);
+        })
     });
 }
 

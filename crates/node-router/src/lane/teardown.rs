@@ -4,13 +4,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use hostlane_ebpf::guard::records::{Peer, Role};
+use hostlane_ebpf::guard::records::Role;
 use hostlane_ebpf::guard::{self, Guard, LaneSocket};
 use hostlane_kernel::diag::SocketDiag;
 use hostlane_kernel::host::{self, GuardPaths};
 
+pub use super::namespace::stop_clear_packets;
 use super::{keeper_client, namespace};
-use crate::netlink::LOOPBACK;
 
 /// A drain leaves connections this long to end by themselves, and then closes the rest over as long again.
 const GRACE: Duration = Duration::from_secs(15);
@@ -42,17 +42,6 @@ pub fn close_admission() {
         guard.tickets.clear();
     }
     let _ = end_outsiders();
-}
-
-/// For a node that encrypts, and cannot keep the boundary up to date: leaves the lane no way out but WireGuard.
-pub fn stop_clear_packets() {
-    let Ok(guard) = Guard::open(&host::pins()) else { return };
-    let encrypted_link = guard.namespace.get(&0).map_or(0, |it| it.encrypted_link);
-    for (node, peer) in
-        guard.peers.entries().filter(|(_, it)| ![LOOPBACK, encrypted_link].contains(&it.uplink))
-    {
-        let _ = guard.peers.insert(&node, &Peer { uplink: encrypted_link, ..peer });
-    }
 }
 
 /// Ends the keeper and every lane connection, and leaves the guard on the host sockets that pods still hold.

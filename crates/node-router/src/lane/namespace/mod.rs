@@ -28,9 +28,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::handle::Lane;
 use super::rules::{Fault, Obstacle, Uplinks};
-use super::teardown;
 use crate::config::Config;
 use crate::enforce::{INSPECTION, RETRY};
+use crate::netlink::LOOPBACK;
 use crate::netlink::routing::Routing;
 use crate::netlink::watch::Subscription;
 use crate::netlink::{Links, find};
@@ -72,7 +72,7 @@ impl Namespace {
                 Err(error) => {
                     due = due.min(Instant::now() + RETRY);
                     if self.config.encryption {
-                        teardown::stop_clear_packets();
+                        stop_clear_packets();
                     }
                     (None, Some(format!("the lane's namespace is not up to date: {error:#}")))
                 }
@@ -176,6 +176,17 @@ impl Namespace {
         self.node.change(NewLink(pair.address(LANE_MAC.into()).down().build()), NLM_F_CREATE)?;
         sysctl::disable_ipv6(LANE_LINK);
         Ok(())
+    }
+}
+
+/// For a node that encrypts, and cannot keep the boundary up to date: leaves the lane no way out but WireGuard.
+pub fn stop_clear_packets() {
+    let Ok(guard) = Guard::open(&host::pins()) else { return };
+    let encrypted_link = guard.namespace.get(&0).map_or(0, |it| it.encrypted_link);
+    for (node, peer) in
+        guard.peers.entries().filter(|(_, it)| ![LOOPBACK, encrypted_link].contains(&it.uplink))
+    {
+        let _ = guard.peers.insert(&node, &records::Peer { uplink: encrypted_link, ..peer });
     }
 }
 

@@ -42,8 +42,10 @@ fn a_capture_has_one_pods_segments_from_the_syn_on_with_the_addresses_that_it_is
             let ends = (it.local.with_port(it.local_port), it.peer.with_port(it.peer_port));
             assert_eq!(ends, (rig.server, client.local_addr().unwrap()));
         }
-        let [syn, syn_ack] = [0, 1].map(|index| (segments[index].0.is_sent, segments[index].1[13]));
-        assert_eq!([syn, syn_ack], [(0, 0x02), (1, 0x12)]);
+        let first = [0, 1].map(|index| (segments[index].0.is_sent, segments[index].1[13]));
+        // That kernel shows a cgroup's programs no SYN-ACK of IPv6, so the client's ACK comes next.
+        let is_oldest = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().starts_with("6.1.");
+        assert_eq!(first, [(0, 0x02), if is_oldest && rig.server.is_ipv6() { (0, 0x10) } else { (1, 0x12) }]);
         let payload = segments.iter().map(|(_, it)| it.len() - usize::from(it[12] >> 4) * 4).sum::<usize>();
         assert_eq!((payload, tap.dropped(), stranger.next().is_none()), (30_000, 0, true));
     }

@@ -177,10 +177,13 @@ fn listener_note(sandbox: &Sandbox, server: SocketAddr) -> Option<String> {
 fn rdma_note(
     router: &Router,
     sandbox: &Sandbox,
-    asked: (Protocol, SocketAddr),
+    (protocol, server): (Protocol, SocketAddr),
     way: Direction,
     peer: IpAddr,
 ) -> Option<String> {
+    if (protocol, server.port()) != (Protocol::Udp, rdma::PORT) {
+        return None;
+    }
     let Verdict::Denied { policies, .. } = router.snapshot().explain(sandbox, rdma::attempt(way, peer))
     else {
         return None;
@@ -189,9 +192,11 @@ fn rdma_note(
         Direction::Ingress => "the client's ingress from the server",
         Direction::Egress => "the server's egress to the client",
     };
-    ((asked.0, asked.1.port()) == (Protocol::Udp, rdma::PORT)).then(|| {
-        format!("RDMA needs UDP {} both ways, and {missing} is denied by {}", rdma::PORT, policies.join(", "))
-    })
+    Some(format!(
+        "RDMA needs UDP {} both ways, and {missing} is denied by {}",
+        rdma::PORT,
+        policies.join(", ")
+    ))
 }
 
 fn limit_notes(side: &str, limits: Limits) -> impl Iterator<Item = String> {

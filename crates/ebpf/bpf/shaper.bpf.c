@@ -6,6 +6,7 @@
 #include <asm/socket.h>
 #include <linux/pkt_cls.h>
 
+#include "roce.h"
 #include "segment.h"
 
 // src/shaper.rs mirrors this. Zero means no limit.
@@ -15,6 +16,9 @@ struct limit {
 	__u32 egress_class;
 	__u32 ingress_class;
 	__u32 dscp;
+	// If the pod has an RDMA device: one RoCE packet in so many asks for an acknowledgement.
+	__u32 egress_ack_spacing;
+	__u32 ingress_ack_spacing;
 	// The shaper's own: when the probes that it has let by will have been earned, in nanoseconds.
 	__u64 probes_repaid;
 };
@@ -84,18 +88,25 @@ static __always_inline struct limit *limit_of_link(struct __sk_buff *skb)
 	return limit && !lets_probe_by(skb, limit) ? limit : NULL;
 }
 
+static __always_inline int sort_on_link(struct __sk_buff *skb, __u32 class, __u32 ack_spacing)
+{
+	if (ack_spacing)
+		ready_roce(skb, ack_spacing);
+	return sort_into(skb, class);
+}
+
 SEC("tc")
 int from_pod(struct __sk_buff *skb)
 {
 	struct limit *limit = limit_of_link(skb);
-	return limit ? sort_into(skb, limit->egress_class) : NO_MATCH;
+	return limit ? sort_on_link(skb, limit->egress_class, limit->egress_ack_spacing) : NO_MATCH;
 }
 
 SEC("tc")
 int to_pod(struct __sk_buff *skb)
 {
 	struct limit *limit = limit_of_link(skb);
-	return limit ? sort_into(skb, limit->ingress_class) : NO_MATCH;
+	return limit ? sort_on_link(skb, limit->ingress_class, limit->ingress_ack_spacing) : NO_MATCH;
 }
 
 // The lane. What a pod sends is sorted on the node's uplinks and its loopback, and what it receives on the

@@ -31,6 +31,9 @@ pub struct Limit {
     pub egress_class: u32,
     pub ingress_class: u32,
     pub dscp: u32,
+    /// If the pod has an RDMA device: one RoCE packet in so many asks for an acknowledgement.
+    pub egress_ack_spacing: u32,
+    pub ingress_ack_spacing: u32,
     pub probes_repaid: u64,
 }
 

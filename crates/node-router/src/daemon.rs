@@ -69,6 +69,8 @@ pub async fn run(config: Config) -> Result<()> {
     tasks.spawn("flow log", flows::write(logged, denying, snapshots.clone(), controller.clone()));
     let shaper = Shaping::default();
     let (meter, mut shaping) = (shaper.meter.clone(), shaper.fault.subscribe());
+    let rdma =
+        rdma::start(config.clone(), snapshots.clone(), controller.clone(), shaper.rdma_pods.clone(), &tasks);
     let is_addon = config.is_addon();
     let network = match is_addon {
         true => network::of_base(snapshots.clone(), shaper, &tasks),
@@ -81,7 +83,6 @@ pub async fn run(config: Config) -> Result<()> {
     // Pods may have been deleted while no router ran.
     revoker.wake(Cause::DeletedPod);
 
-    let rdma = rdma::start(config.clone(), snapshots.clone(), controller.clone(), &tasks);
     let inputs = Inputs {
         config: config.clone(),
         snapshots: snapshots.clone(),

@@ -39,6 +39,25 @@ fn transfer<'a>(client: &'a Pod, server: &'a Pod, port: u16) -> Exchange<'a> {
     Exchange::start(client, server, port, &command)
 }
 
+/// The client's, in bits per second and with the default timeout.
+fn goodput(client: &Pod, server: &Pod, program: &str) -> f64 {
+    let command = format!("{program} {PERFTEST} --duration 20 --margin 4 --cq-mod 1");
+    let printed = Exchange::start(client, server, PERFTEST_PORT, &command).finish();
+    // It counts the messages between the margins. Its own rates have too few digits.
+    perftest_column(&printed, 1) * perftest_column(&printed, 0) * 8.0 / 12.0
+}
+
+fn limit<'a>(namespace: &'a Namespace, pod: &'a Pod, way: &'a str, rate: f64) -> Undo<'a> {
+    let set = move |rate: Option<&str>| {
+        let shown = || namespace.hostlane("pods").stdout.matches(&format!("{way}=")).count();
+        let before = shown();
+        pod.annotate(&format!("kubernetes.io/{way}-bandwidth"), rate);
+        eventually("the router to know of it", || check(shown() != before, before));
+    };
+    set(Some(&rate.to_string()));
+    Undo::by(move || set(None))
+}
+
 fn rping(client: &Pod, server: &Pod) -> Output {
     let command = format!("exec rping -a {} -p 7174 -C 3 -V -v", server.address());
     let listener = server.start(&["sh", "-c", &format!("{command} -s")]);
@@ -187,24 +206,45 @@ fn a_bandwidth_limit_holds_and_the_connection_lasts() {
     let ([client, server], [shell]) =
         (namespace.pods([rdma_pod("client"), rdma_pod("server").on(1)]), test.pods([node_shell(1)]));
     let received = meter(&shell, &server);
-    // 14 is the usual timeout of 67 ms, which a message at the lower rate would outlast.
-    for (pod, way, rate, timeout) in [(&client, "egress", 6e6, 14), (&server, "ingress", 2e6, 18)] {
-        let key = format!("kubernetes.io/{way}-bandwidth");
-        pod.annotate(&key, Some(&rate.to_string()));
-        eventually("the limit to be known", || {
-            check(namespace.hostlane("pods").stdout.contains(&format!("{way}=")), "")
-        });
+    // At 2 Mbit/s, each of these messages outlasts perftest's acknowledgement timeout of 67 ms.
+    for (pod, way, rate, program) in [
+        (&client, "egress", 2e6, "ib_write_bw --size 16384 --tx-depth 4"),
+        (&client, "egress", 2e6, "ib_send_bw --size 65536 --tx-depth 8"),
+        (&server, "ingress", 2e6, "ib_write_bw --size 16384 --tx-depth 8 --qp 4"),
+        (&server, "ingress", 6e6, "ib_write_bw --size 65536 --tx-depth 8"),
+        (&client, "ingress", 2e6, "ib_read_bw --size 65536 --tx-depth 8"),
+    ] {
+        let _limit = limit(&namespace, pod, way, rate);
         let (began, before) = (Instant::now(), received());
-        let command = format!(
-            "ib_write_bw {PERFTEST} --qp-timeout {timeout} --duration 16 --tx-depth 4 --cq-mod 1 --size 16384"
-        );
-        let printed = Exchange::start(&client, &server, PERFTEST_PORT, &command).finish();
-        let payload = perftest_column(&printed, 4) * 1e6 * 16384.0 * 8.0;
-        println!("{way}: {:.3} of the limit", payload / rate);
-        assert!((0.85..1.15).contains(&(payload / rate)), "{way} at {payload} bit/s: {printed}");
+        let share = goodput(&client, &server, program) / rate;
+        println!("{program}, {way}: {share:.3} of the limit");
+        assert!((0.85..1.15).contains(&share), "{program} got {share} of the {way} limit");
         assert!(((received() - before) * 8) as f64 / began.elapsed().as_secs_f64() < rate);
-        pod.annotate(&key, None);
     }
+}
+
+#[test]
+fn a_limit_is_shared_with_tcp_and_with_the_acknowledgements_of_the_other_way() {
+    let (_test, namespace) = start();
+    let [client, server] = namespace.pods([rdma_pod("client"), rdma_pod("server").on(1)]);
+    let (rate, program) = (2e6, "ib_write_bw --size 16384 --tx-depth 4");
+    let _limits = [&client, &server].map(|pod| limit(&namespace, pod, "egress", rate));
+    let share = goodput(&client, &server, &format!("{program} --bidirectional")) / rate;
+    println!("both ways: {share:.3} of the limits");
+    assert!((0.85..1.15).contains(&share), "{share}");
+
+    let sink =
+        "import socket; peer = socket.create_server(('', 7000)).accept()[0]\nwhile peer.recv(1 << 16): pass";
+    let source = format!(
+        "import socket; socket.create_connection(('{}', 7000)).sendall(bytes(1 << 26))",
+        server.address()
+    );
+    let _sink = server.start(&["python3", "-c", sink]);
+    await_listener(&server, 7000);
+    let _source = client.start(&["python3", "-c", &source]);
+    let share = goodput(&client, &server, program) / rate;
+    println!("beside TCP: {share:.3} of the limit");
+    assert!((0.35..0.65).contains(&share), "{share}");
 }
 
 #[test]

@@ -12,4 +12,5 @@ mod flows;
 mod isolation;
 mod layout;
 mod rig;
+mod roce;
 mod swap;

@@ -18,7 +18,7 @@ use super::find;
 
 /// The handle of the HTB qdisc, and so the upper half of each class.
 pub const HTB: u32 = 0x686c_0000;
-const ROOT: u32 = 0xffff_ffff;
+pub const ROOT: u32 = 0xffff_ffff;
 const FILTER_HANDLE: u32 = 0x686c;
 
 /// How much a class may send at once after a pause, and make up after a late timer.
@@ -58,6 +58,14 @@ pub enum Place {
     Wireguard,
 }
 
+#[derive(Clone, Copy)]
+pub enum Queue {
+    /// First in, first out, and so many bytes long.
+    Fifo(u32),
+    /// A queue for each flow, served in turn.
+    FqCodel,
+}
+
 /// Its calls block.
 pub struct Tc(Netlink);
 
@@ -76,8 +84,8 @@ impl Tc {
         }
     }
 
-    /// Creates or changes a class, with its rate in bytes per second and a queue of so many bytes.
-    pub fn set_class(&self, link: u32, class: u32, rate: u64, queue: u32) -> io::Result<()> {
+    /// Creates or changes a class, with its rate in bytes per second.
+    pub fn set_class(&self, link: u32, class: u32, rate: u64, queue: Queue) -> io::Result<()> {
         let spec =
             [u32::from_ne_bytes([0, TC_LINKLAYER_ETHERNET, 0, 0]), 0, rate.try_into().unwrap_or(u32::MAX)];
         let (burst, quantum) = ((BURST.as_nanos() / TICK_NANOS) as u32, 1 << 16);
@@ -90,25 +98,44 @@ impl Tc {
             NewTrafficClass(message(link, class, HTB, described("htb", options.concat()))),
             NLM_F_CREATE,
         )?;
-        let leaf = message(link, 0, class, described("bfifo", words(&[queue])));
-        self.change(NewQueueDiscipline(leaf), NLM_F_CREATE | NLM_F_REPLACE)
+        self.set_queue(link, class, queue)
+    }
+
+    /// A queue of the same kind keeps its packets and its counts.
+    pub fn set_queue(&self, link: u32, parent: u32, queue: Queue) -> io::Result<()> {
+        let attributes = match queue {
+            Queue::Fifo(bytes) => described("bfifo", words(&[bytes])),
+            Queue::FqCodel => vec![TcAttribute::Kind("fq_codel".into())],
+        };
+        self.change(NewQueueDiscipline(message(link, 0, parent, attributes)), NLM_F_CREATE | NLM_F_REPLACE)
     }
 
     pub fn remove_class(&self, link: u32, class: u32) -> io::Result<()> {
         self.change(DelTrafficClass(message(link, class, 0, Vec::new())), 0)
     }
 
-    pub fn classes(&self, link: u32) -> io::Result<HashMap<u32, TcStats>> {
-        let mut classes = HashMap::new();
+    pub fn classes(&self, link: u32) -> io::Result<Vec<u32>> {
+        let mut classes = Vec::new();
         self.0.call(&request(&GetTrafficClass(message(link, 0, 0, Vec::new())), NLM_F_DUMP), |reply| {
-            if let NewTrafficClass(TcMessage { header, attributes, .. }) = reply {
-                classes.extend(
-                    find!(attributes, TcAttribute::Stats).map(|stats| (header.handle.into(), *stats)),
-                );
+            if let NewTrafficClass(class) = reply {
+                classes.push(class.header.handle.into());
             }
         })?;
-        classes.retain(|class, _| class & 0xffff_0000 == HTB);
+        classes.retain(|class| class & 0xffff_0000 == HTB);
         Ok(classes)
+    }
+
+    /// What each class's queue has counted. The class itself misses what fq_codel drops on the way out.
+    pub fn counts(&self, link: u32) -> io::Result<HashMap<u32, TcStats>> {
+        let mut counts = HashMap::new();
+        self.0.call(&request(&GetQueueDiscipline(message(link, 0, 0, Vec::new())), NLM_F_DUMP), |reply| {
+            if let NewQueueDiscipline(TcMessage { header, attributes, .. }) = reply
+                && header.index == link as i32
+            {
+                counts.extend(find!(attributes, TcAttribute::Stats).map(|it| (header.parent.into(), *it)));
+            }
+        })?;
+        Ok(counts)
     }
 
     /// Sends what `classifier` matches through the link `device`, after which it carries on from this hook.

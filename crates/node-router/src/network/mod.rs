@@ -145,11 +145,12 @@ impl Network {
         mut changes: Subscription,
         statuses: watch::Sender<Option<Enforced>>,
     ) {
-        let mut due = Instant::now() + INSPECTION;
+        let (mut due, mut rdma_pods) = (Instant::now() + INSPECTION, self.shaping.rdma_pods.subscribe());
         loop {
             tokio::select! {
                 Ok(()) = enforced.changed() => {}
                 _ = changes.next() => self.wired = None,
+                Ok(()) = rdma_pods.changed() => self.wired = None,
                 () = sleep_until(due) => {
                     self.shortcut.doubt();
                     self.encryption.doubt();

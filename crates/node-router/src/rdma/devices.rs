@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use hostlane_kernel::netns;
 use hostlane_model::paths::Paths;
 use hostlane_model::report::RdmaUsage;
@@ -76,25 +76,30 @@ pub fn add(sandbox: &Sandbox, given: &mut Given) -> Result<()> {
     }
     let index = *all.list()?.get(&name).context("it disappeared")?;
     let (verbs, connection_manager) = (all.verbs_file(index)?, all.connection_manager()?);
-    // The kernel gives out a file's number again at once, though a pod that lost its device can still open it.
-    if let Some((_, other)) = given.iter().find(|(other, it)| **other != id && it.verbs == verbs) {
+    if let Some(cause) = conflict(given, id, &verbs) {
         all.remove(index)?;
-        anyhow::bail!(
-            "pod {} has lost its own device and could open this one, so delete that pod",
-            other.pod
-        );
+        bail!(cause);
     }
-    let is_as_before = given.get(&id).is_none_or(|earlier| earlier.verbs == verbs);
-    if !is_as_before {
-        all.remove(index)?;
-    }
-    ensure!(is_as_before, "it was removed, so delete the pod");
     let pod = sandbox.pod.as_ref().map(ToString::to_string).unwrap_or_default();
     let mut more = given.clone();
     more.insert(id, Device { name, pod, index, verbs, connection_manager });
     record(&more)?;
     *given = more;
     Ok(())
+}
+
+/// The kernel gives out a file's number again at once, though a pod that lost its device can still open it.
+fn conflict(given: &Given, id: SandboxId, verbs: &DeviceFile) -> Option<String> {
+    if let Some((_, other)) = given.iter().find(|(other, it)| **other != id && it.verbs == *verbs) {
+        return Some(format!(
+            "pod {} has lost its own device and could open this one, so delete that pod",
+            other.pod
+        ));
+    }
+    given
+        .get(&id)
+        .filter(|earlier| earlier.verbs != *verbs)
+        .map(|_| "it was removed, so delete the pod".into())
 }
 
 /// One at a time, which the kernel is surer of than of many links that go at once.

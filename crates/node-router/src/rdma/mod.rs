@@ -5,7 +5,7 @@ mod devices;
 mod revocation;
 mod self_test;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -22,6 +22,7 @@ pub use self::revocation::{PORT, attempt};
 use crate::config::Config;
 use crate::controller_client::Controller;
 pub use crate::netlink::rdma::DeviceFile;
+use crate::shaping::RdmaPods;
 use crate::snapshot::{Snapshot, Snapshots};
 use crate::tasks::Tasks;
 
@@ -58,9 +59,16 @@ pub struct Access {
     pub locked_bytes: u64,
 }
 
-pub fn start(config: Arc<Config>, snapshots: Snapshots, controller: Controller, tasks: &Tasks) -> Status {
+pub fn start(
+    config: Arc<Config>,
+    snapshots: Snapshots,
+    controller: Controller,
+    pods: RdmaPods,
+    tasks: &Tasks,
+) -> Status {
     let (state, receiver) = watch::channel(State { devices: devices::recall(), ..State::default() });
-    let owner = Owner { config: config.clone(), controller, state, tried: None };
+    let owner = Owner { config: config.clone(), controller, state, pods, tried: None };
+    owner.tell_shaper();
     tasks.spawn("RDMA", owner.run(snapshots.clone()));
     Status { config, snapshots, state: receiver }
 }
@@ -103,6 +111,7 @@ struct Owner {
     config: Arc<Config>,
     controller: Controller,
     state: watch::Sender<State>,
+    pods: RdmaPods,
     tried: Option<Instant>,
 }
 
@@ -113,6 +122,7 @@ impl Owner {
             let (snapshot, mut state) = (snapshots.borrow_and_update().clone(), self.state.borrow().clone());
             block_in_place(|| self.follow(&snapshot, &mut state));
             self.state.send_replace(State { revision: snapshot.revision, ..state.clone() });
+            self.tell_shaper();
             if swept.elapsed() >= INTERVAL && !state.devices.is_empty() {
                 block_in_place(|| revocation::sweep(&snapshots, &state.devices, &self.controller));
                 swept = Instant::now();
@@ -122,6 +132,13 @@ impl Owner {
             if let Ok(Err(_)) = timeout(pause, snapshots.changed()).await {
                 return;
             }
+        }
+    }
+
+    fn tell_shaper(&self) {
+        let pods = BTreeSet::from_iter(self.state.borrow().devices.keys().copied());
+        if *self.pods.borrow() != pods {
+            self.pods.send_replace(pods);
         }
     }
 

@@ -15,8 +15,10 @@ use rtnetlink::packet_route::RouteNetlinkMessage::{NewLink, SetLink};
 use rtnetlink::packet_route::link::{InfoData, InfoVeth};
 use rtnetlink::{LinkUnspec, LinkVeth};
 
+use crate::netlink::LOOPBACK;
 use crate::netlink::rdma::Devices;
 use crate::netlink::routing::Routing;
+use crate::netlink::tc::{Queue, ROOT, Tc};
 use crate::platform;
 
 const LINK: &str = "eth0";
@@ -39,6 +41,8 @@ pub fn run() -> Result<()> {
         "quotas need cgroup v2 with its rdma controller"
     );
     let namespaces = [netns::create()?, netns::create()?];
+    netns::within(&namespaces[0], || Tc::open()?.set_queue(LOOPBACK, ROOT, Queue::FqCodel))?
+        .context("limits on RDMA need fq_codel")?;
     let outcome = exchange(&all, &namespaces);
     for (_, index) in all.list()?.into_iter().filter(|(name, _)| ENDS.iter().any(|(own, _)| own == name)) {
         all.remove(index)?;

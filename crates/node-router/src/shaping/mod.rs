@@ -6,7 +6,7 @@
 
 mod usage;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ use rtnetlink::{Handle, LinkIfb, LinkUnspec};
 use tokio::sync::watch;
 
 pub use self::usage::Meter;
-use crate::netlink::tc::{HTB, Hook, Place, Tc};
+use crate::netlink::tc::{HTB, Hook, Place, Queue, Tc};
 use crate::netlink::{LOOPBACK, Links};
 
 const DEVICE: &str = "hostlane.ifb";
@@ -34,8 +34,14 @@ const DISCARD_CLASS: u32 = HTB + CLASS_STEP as u32;
 /// A class queues this fraction of a second, and at least three whole offloaded packets.
 const QUEUES_PER_SECOND: u64 = 20;
 const QUEUE_BYTES: RangeInclusive<u64> = 200_000..=64_000_000;
+/// A limited pod's RoCE asks for an acknowledgement with each packet, or if it is faster, about this often.
+const ROCE_ACKS_PER_SECOND: u64 = 10_000;
+const ROCE_PACKET_BITS: u64 = 8 * 1024;
 
 pub type Limited = Vec<(Arc<Sandbox>, Limits)>;
+
+/// The pods that have an RDMA device.
+pub type RdmaPods = watch::Sender<BTreeSet<SandboxId>>;
 
 /// While there is a fault, pods that have limits stay off the lane.
 pub type ShapingFaults = watch::Receiver<Option<ShapingFault>>;
@@ -69,6 +75,7 @@ pub struct Shaping {
     shaper: Option<Shaper>,
     pub meter: Meter,
     pub fault: watch::Sender<Option<ShapingFault>>,
+    pub rdma_pods: RdmaPods,
 }
 
 #[derive(Clone, Debug)]
@@ -77,6 +84,16 @@ struct Class {
     sandbox: Arc<Sandbox>,
     direction: Direction,
     bits_per_second: u64,
+    carries_roce: bool,
+}
+
+impl Class {
+    /// `bpf/roce.h` says what RoCE needs.
+    fn queue(&self) -> Queue {
+        let bytes =
+            (self.bits_per_second / 8 / QUEUES_PER_SECOND).clamp(*QUEUE_BYTES.start(), *QUEUE_BYTES.end());
+        if self.carries_roce { Queue::FqCodel } else { Queue::Fifo(bytes as u32) }
+    }
 }
 
 #[derive(Default)]
@@ -127,7 +144,7 @@ impl Shaping {
         }
         let device = ensure_device(netlink, links).await.with_context(|| format!("creating {DEVICE}"))?;
         let filtered = [carriers.ethernet(links), vec![LOOPBACK]].concat();
-        let plan = Plan::of(limited, &self.meter.classes(), filtered, links)?;
+        let plan = Plan::of(limited, &self.rdma_pods.borrow(), &self.meter.classes(), filtered, links)?;
         let applied = tokio::task::block_in_place(|| self.apply(plan, device, links));
         if limited.is_empty() {
             self.shaper = None;
@@ -145,11 +162,10 @@ impl Shaping {
         };
         let tc = Tc::open()?;
         tc.ensure_htb(device).context("adding the HTB qdisc")?;
-        tc.set_class(device, DISCARD_CLASS, 1 << 20, 0).context("adding an HTB class")?;
+        tc.set_class(device, DISCARD_CLASS, 1 << 20, Queue::Fifo(0)).context("adding an HTB class")?;
         for class in &plan.classes {
             let rate = class.bits_per_second.div_ceil(8);
-            let queue = (rate / QUEUES_PER_SECOND).clamp(*QUEUE_BYTES.start(), *QUEUE_BYTES.end());
-            tc.set_class(device, class.id, rate, queue as u32).context("setting an HTB class")?;
+            tc.set_class(device, class.id, rate, class.queue()).context("setting an HTB class")?;
         }
         let mut on_overlay = shaper.set(&plan.pods, &plan.links).context("instructing the shaper");
         let mut on_lane = Ok(());
@@ -175,7 +191,7 @@ impl Shaping {
         if let Some(lane) = host::lane_netns()? {
             on_lane = netns::within(lane, || shape_in_lane(shaper, &plan, has_hairpin))?.and(on_lane);
         }
-        for id in tc.classes(device)?.into_keys() {
+        for id in tc.classes(device)? {
             if id != DISCARD_CLASS
                 && !plan.classes.iter().any(|class| class.id == id)
                 && let Err(error) = tc.remove_class(device, id)
@@ -233,8 +249,18 @@ async fn ensure_device(netlink: &Handle, links: &Links) -> Result<u32> {
         .index)
 }
 
+fn ack_spacing(bits_per_second: u64) -> u32 {
+    (bits_per_second / ROCE_PACKET_BITS / ROCE_ACKS_PER_SECOND).max(1) as u32
+}
+
 impl Plan {
-    fn of(limited: &Limited, earlier: &[Class], carriers: Vec<u32>, links: &Links) -> Result<Self> {
+    fn of(
+        limited: &Limited,
+        rdma_pods: &BTreeSet<SandboxId>,
+        earlier: &[Class],
+        carriers: Vec<u32>,
+        links: &Links,
+    ) -> Result<Self> {
         let (mut plan, lane) = (Self::default(), links.get(LANE_LINK).map(|link| link.header.index));
         let earlier: HashMap<(SandboxId, Direction), u32> =
             earlier.iter().map(|class| ((class.sandbox.id(), class.direction), class.id)).collect();
@@ -243,11 +269,18 @@ impl Plan {
 
         for (sandbox, limits) in limited {
             let Some(veth) = links.get(&sandbox.id().link()).map(|link| link.header.index) else { continue };
+            let carries_roce = rdma_pods.contains(&sandbox.id());
             let mut class = |direction, bandwidth: Option<u64>| -> Result<u32> {
                 let Some(bits_per_second) = bandwidth else { return Ok(0) };
                 let id = earlier.get(&(sandbox.id(), direction)).copied().or_else(|| free.next());
                 let id = id.context("the node has more limited pods than HTB classes")?;
-                plan.classes.push(Class { id, sandbox: sandbox.clone(), direction, bits_per_second });
+                plan.classes.push(Class {
+                    id,
+                    sandbox: sandbox.clone(),
+                    direction,
+                    bits_per_second,
+                    carries_roce,
+                });
                 Ok(id)
             };
             let limit = Limit {
@@ -258,10 +291,13 @@ impl Plan {
                 egress_class: class(Direction::Egress, limits.egress_bandwidth)?,
                 ingress_class: class(Direction::Ingress, limits.ingress_bandwidth)?,
                 dscp: limits.dscp.unwrap_or(0).into(),
-                probes_repaid: 0,
+                ..Limit::default()
             };
             plan.pods.insert(sandbox.id().0, limit);
-            plan.links.insert(veth.into(), limit);
+            let [egress_ack_spacing, ingress_ack_spacing] =
+                [limits.egress_bandwidth, limits.ingress_bandwidth]
+                    .map(|bits| bits.filter(|_| carries_roce).map_or(0, ack_spacing));
+            plan.links.insert(veth.into(), Limit { egress_ack_spacing, ingress_ack_spacing, ..limit });
             let mut filter = |needed: bool, links: &[u32], hook, classifier| {
                 plan.filters.extend(links.iter().filter(|_| needed).map(|link| ((*link, hook), classifier)));
             };

@@ -29,7 +29,7 @@ impl Meter {
 impl Collector for Meter {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let (device, classes) = self.0.lock().clone();
-        let counted = Tc::open().and_then(|tc| tc.classes(device)).unwrap_or_default();
+        let counted = Tc::open().and_then(|tc| tc.counts(device)).unwrap_or_default();
         let read = |reading: fn(&TcStats) -> u64| {
             let samples = classes.iter().filter_map(|class| {
                 let (pod, direction) = (class.sandbox.pod.as_ref()?, class.direction.label());

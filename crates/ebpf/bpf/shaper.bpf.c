@@ -17,8 +17,10 @@ struct limit {
 	__u32 ingress_class;
 	__u32 dscp;
 	// If the pod has an RDMA device: one RoCE packet in so many asks for an acknowledgement.
-	__u32 egress_ack_spacing;
-	__u32 ingress_ack_spacing;
+	__u16 egress_ack_spacing;
+	__u16 ingress_ack_spacing;
+	// The link that has the classes.
+	__u32 device;
 	// The shaper's own: when the probes that it has let by will have been earned, in nanoseconds.
 	__u64 probes_repaid;
 };
@@ -88,25 +90,29 @@ static __always_inline struct limit *limit_of_link(struct __sk_buff *skb)
 	return limit && !lets_probe_by(skb, limit) ? limit : NULL;
 }
 
-static __always_inline int sort_on_link(struct __sk_buff *skb, __u32 class, __u32 ack_spacing)
-{
-	if (ack_spacing)
-		ready_roce(skb, ack_spacing);
-	return sort_into(skb, class);
-}
-
 SEC("tc")
 int from_pod(struct __sk_buff *skb)
 {
 	struct limit *limit = limit_of_link(skb);
-	return limit ? sort_on_link(skb, limit->egress_class, limit->egress_ack_spacing) : NO_MATCH;
+	__u32 *discard = only_entry(&discard_class);
+	if (!limit || !discard || !sort_into(skb, limit->egress_class))
+		return NO_MATCH;
+	if (!ready_roce(skb, limit->egress_ack_spacing))
+		return MATCH;
+	// A queue pair goes on retrying while any packet of its own is left, so one with a backlog could not be
+	// destroyed. A clone belongs to nobody.
+	bpf_clone_redirect(skb, limit->device, 0);
+	return sort_into(skb, *discard);
 }
 
 SEC("tc")
 int to_pod(struct __sk_buff *skb)
 {
 	struct limit *limit = limit_of_link(skb);
-	return limit ? sort_on_link(skb, limit->ingress_class, limit->ingress_ack_spacing) : NO_MATCH;
+	if (!limit)
+		return NO_MATCH;
+	ready_roce(skb, limit->ingress_ack_spacing);
+	return sort_into(skb, limit->ingress_class);
 }
 
 // The lane. What a pod sends is sorted on the node's uplinks and its loopback, and what it receives on the

@@ -32,8 +32,10 @@ pub struct Limit {
     pub ingress_class: u32,
     pub dscp: u32,
     /// If the pod has an RDMA device: one RoCE packet in so many asks for an acknowledgement.
-    pub egress_ack_spacing: u32,
-    pub ingress_ack_spacing: u32,
+    pub egress_ack_spacing: u16,
+    pub ingress_ack_spacing: u16,
+    /// The link that has the classes.
+    pub device: u32,
     pub probes_repaid: u64,
 }
 

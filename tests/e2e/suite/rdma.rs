@@ -73,6 +73,28 @@ fn assert_failed(exchange: Exchange) {
     assert!(output.status > 0 && output.stderr.contains("Completion with error"), "{output:?}");
 }
 
+/// The new ones have the token that `scrape` shows.
+fn restart_routers() {
+    let secret =
+        format!("create secret generic scraper --from-literal token=own -n {}", cluster::system_namespace());
+    hostlane_e2e::shell(&format!("kubectl {secret} --dry-run=client -o yaml | kubectl apply -f -")).success();
+    api::delete(&Component::Router.selection());
+    Component::Router.await_rollout();
+}
+
+fn scrape(shell: &Pod) -> String {
+    shell.sh("curl -sSf -H 'Authorization: Bearer own' http://127.0.0.1:9642/metrics")
+}
+
+fn assert_kernels_are_quiet() {
+    for node in [0, 1] {
+        assert_eq!(
+            on_node(node, "dmesg | grep -E 'BUG|Oops|WARNING:|waiting for .* to become free'").stdout,
+            ""
+        );
+    }
+}
+
 /// Leaves a pod all of TCP, by which the programs meet, and UDP with one other pod.
 fn isolate(namespace: &Namespace, pod: &str, direction: &str, friend: &str) {
     let (rules, peers) = if direction == "Ingress" { ("ingress", "from") } else { ("egress", "to") };
@@ -110,7 +132,9 @@ fn unmodified_programs_work_between_pods_which_have_their_own_devices_and_addres
     assert_ne!(client.run(&["ibv_devinfo", "--ib-dev", &device(&near)]).status, 0);
     assert_eq!(client.sh("ls /dev/infiniband").lines().count(), 2);
     assert_ne!(plain.run(&["ls", "/dev/infiniband"]).status, 0);
-    [0, 1].map(|node| test.await_check(node, "rdma", "pass"));
+    for node in [0, 1] {
+        test.await_check(node, "rdma", "pass");
+    }
 }
 
 #[test]
@@ -166,11 +190,7 @@ fn transfers_survive_the_routers_and_a_deny_ends_one_with_an_error_while_its_nei
         eventually("more acknowledgements", || check(meter() > before + 1000, meter() - before));
     };
     assert_flows(&acknowledged);
-    let secret =
-        format!("create secret generic scraper --from-literal token=own -n {}", cluster::system_namespace());
-    hostlane_e2e::shell(&format!("kubectl {secret} --dry-run=client -o yaml | kubectl apply -f -")).success();
-    api::delete(&Component::Router.selection());
-    Component::Router.await_rollout();
+    restart_routers();
     assert_flows(&acknowledged);
     assert_flows(&friends);
 
@@ -180,7 +200,7 @@ fn transfers_survive_the_routers_and_a_deny_ends_one_with_an_error_while_its_nei
     });
     let usage = &api::items(&usage["items"]).iter().find(|it| it["name"] == "server").unwrap()["rdma"];
     assert!(usage["queuePairs"] == 2 && usage["bytesReceived"].as_u64() > Some(100_000), "{usage}");
-    let metrics = shell.sh("curl -sSf -H 'Authorization: Bearer own' http://127.0.0.1:9642/metrics");
+    let metrics = scrape(&shell);
     assert!(
         metrics.contains("hostlane_pod_rdma_queue_pairs{namespace=\"rdma\",pod=\"client\"} 1"),
         "{metrics}"
@@ -210,7 +230,7 @@ fn a_bandwidth_limit_holds_and_the_connection_lasts() {
     for (pod, way, rate, program) in [
         (&client, "egress", 2e6, "ib_write_bw --size 16384 --tx-depth 4"),
         (&client, "egress", 2e6, "ib_send_bw --size 65536 --tx-depth 8"),
-        (&server, "ingress", 2e6, "ib_write_bw --size 16384 --tx-depth 8 --qp 4"),
+        (&server, "ingress", 2e6, "ib_write_bw --size 8192 --tx-depth 8 --qp 8"),
         (&server, "ingress", 6e6, "ib_write_bw --size 65536 --tx-depth 8"),
         (&client, "ingress", 2e6, "ib_read_bw --size 65536 --tx-depth 8"),
     ] {
@@ -245,6 +265,30 @@ fn a_limit_is_shared_with_tcp_and_with_the_acknowledgements_of_the_other_way() {
     let share = goodput(&client, &server, program) / rate;
     println!("beside TCP: {share:.3} of the limit");
     assert!((0.35..0.65).contains(&share), "{share}");
+}
+
+#[test]
+fn a_limit_that_comes_in_mid_transfer_ends_nothing_and_a_program_with_a_backlog_can_exit() {
+    let (test, namespace) = start();
+    let [client, server] = namespace.pods([rdma_pod("client"), rdma_pod("server").on(1)]);
+    let [near, far] = test.pods([node_shell(0), node_shell(1)]);
+    let (exchange, received) = (transfer(&client, &server, PERFTEST_PORT), meter(&far, &server));
+    await_growth(&received);
+    let _limit = limit(&namespace, &client, "egress", 2e6);
+    await_growth(&received);
+    restart_routers();
+    await_growth(&received);
+
+    // The client now retries faster than its limit lets packets out.
+    exchange.server.finish(Duration::ZERO);
+    eventually("the queue to overflow", || {
+        let metrics = scrape(&near);
+        let mut drops = metrics.lines().filter(|it| it.starts_with("hostlane_pod_limit_drops_total{"));
+        check(drops.any(|it| !it.ends_with(" 0")), "")
+    });
+    // The kernel would wait 50 s for the queue pair's packets, warn, and free it under them.
+    exchange.client.finish(Duration::ZERO);
+    assert_kernels_are_quiet();
 }
 
 #[test]
@@ -292,12 +336,7 @@ fn twenty_pods_come_and_go_and_leave_no_device() {
     sleep(Duration::from_secs(1));
     let left = [0, 1].map(|node| on_node(node, "ls /sys/class/infiniband").success());
     assert_eq!(left, [String::new(), device(&server) + "\n"]);
-    for node in [0, 1] {
-        assert_eq!(
-            on_node(node, "dmesg | grep -E 'BUG|Oops|WARNING:|waiting for .* to become free'").stdout,
-            ""
-        );
-    }
+    assert_kernels_are_quiet();
 }
 
 #[test]

@@ -9,6 +9,7 @@ use libbpf_rs::libbpf_sys::{bpf_prog_test_run_opts, bpf_test_run_opts};
 use crate::rig::Rig;
 
 const SEND_MIDDLE: u8 = 0x01;
+const WRITE_FIRST: u8 = 0x06;
 const WRITE_MIDDLE: u8 = 0x07;
 const READ_RESPONSE_MIDDLE: u8 = 0x0e;
 /// The link on which the kernel runs a program under test.
@@ -60,7 +61,7 @@ impl Packet {
     }
 }
 
-fn classifiers(rig: &Rig, [egress_ack_spacing, ingress_ack_spacing]: [u32; 2]) -> [OwnedFd; 2] {
+fn classifiers(rig: &Rig, [egress_ack_spacing, ingress_ack_spacing]: [u16; 2]) -> [OwnedFd; 2] {
     let shaper = Shaper::load(rig.paths.clone(), 1).unwrap();
     let limit = Limit {
         egress_class: 2,
@@ -95,8 +96,8 @@ fn assert_becomes(classifier: &OwnedFd, packet: Packet, expected: Packet) {
 fn the_middle_of_a_message_asks_for_an_acknowledgement_and_keeps_a_valid_icrc() {
     let [from_pod, to_pod] = classifiers(&Rig::new(), [1, 4]);
     // The kernel takes no test packet of more than a page.
-    for payload in [256, 512, 1024, 2048] {
-        for (is_ipv6, opcode) in [(false, WRITE_MIDDLE), (true, SEND_MIDDLE)] {
+    for mtu in [256, 512, 1024, 2048] {
+        for (is_ipv6, opcode, payload) in [(false, WRITE_FIRST, 16 + mtu), (true, SEND_MIDDLE, mtu)] {
             let packet = Packet { is_ipv6, opcode, payload, ..MIDDLE };
             let readied = Packet { ecn: 2, asks_for_ack: true, ..packet };
             assert_becomes(&from_pod, packet, readied);

@@ -24,12 +24,15 @@ const FILTER_HANDLE: u32 = 0x686c;
 /// How much a class may send at once after a pause, and make up after a late timer.
 const BURST: Duration = Duration::from_millis(20);
 const TICK_NANOS: u128 = 64;
+/// The least that fq_codel allows, so that no flow sends two full packets in one turn.
+const TURN_BYTES: u32 = 256;
 
 // What the library has no types for, from linux/pkt_sched.h and pkt_cls.h.
 const TCA_HTB_PARMS: u16 = 1;
 const TCA_HTB_INIT: u16 = 2;
 const TCA_HTB_RATE64: u16 = 6;
 const TCA_HTB_CEIL64: u16 = 7;
+const TCA_FQ_CODEL_QUANTUM: u16 = 6;
 const TCA_BPF_ACT: u16 = 1;
 const TC_LINKLAYER_ETHERNET: u8 = 1;
 
@@ -105,7 +108,7 @@ impl Tc {
     pub fn set_queue(&self, link: u32, parent: u32, queue: Queue) -> io::Result<()> {
         let attributes = match queue {
             Queue::Fifo(bytes) => described("bfifo", words(&[bytes])),
-            Queue::FqCodel => vec![TcAttribute::Kind("fq_codel".into())],
+            Queue::FqCodel => described("fq_codel", attribute(TCA_FQ_CODEL_QUANTUM, &words(&[TURN_BYTES]))),
         };
         self.change(NewQueueDiscipline(message(link, 0, parent, attributes)), NLM_F_CREATE | NLM_F_REPLACE)
     }

@@ -144,7 +144,8 @@ impl Shaping {
         }
         let device = ensure_device(netlink, links).await.with_context(|| format!("creating {DEVICE}"))?;
         let filtered = [carriers.ethernet(links), vec![LOOPBACK]].concat();
-        let plan = Plan::of(limited, &self.rdma_pods.borrow(), &self.meter.classes(), filtered, links)?;
+        let plan =
+            Plan::of(limited, &self.rdma_pods.borrow(), &self.meter.classes(), device, filtered, links)?;
         let applied = tokio::task::block_in_place(|| self.apply(plan, device, links));
         if limited.is_empty() {
             self.shaper = None;
@@ -249,8 +250,8 @@ async fn ensure_device(netlink: &Handle, links: &Links) -> Result<u32> {
         .index)
 }
 
-fn ack_spacing(bits_per_second: u64) -> u32 {
-    (bits_per_second / ROCE_PACKET_BITS / ROCE_ACKS_PER_SECOND).max(1) as u32
+fn ack_spacing(bits_per_second: u64) -> u16 {
+    (bits_per_second / ROCE_PACKET_BITS / ROCE_ACKS_PER_SECOND).clamp(1, u16::MAX.into()) as u16
 }
 
 impl Plan {
@@ -258,6 +259,7 @@ impl Plan {
         limited: &Limited,
         rdma_pods: &BTreeSet<SandboxId>,
         earlier: &[Class],
+        device: u32,
         carriers: Vec<u32>,
         links: &Links,
     ) -> Result<Self> {
@@ -297,7 +299,8 @@ impl Plan {
             let [egress_ack_spacing, ingress_ack_spacing] =
                 [limits.egress_bandwidth, limits.ingress_bandwidth]
                     .map(|bits| bits.filter(|_| carries_roce).map_or(0, ack_spacing));
-            plan.links.insert(veth.into(), Limit { egress_ack_spacing, ingress_ack_spacing, ..limit });
+            plan.links
+                .insert(veth.into(), Limit { egress_ack_spacing, ingress_ack_spacing, device, ..limit });
             let mut filter = |needed: bool, links: &[u32], hook, classifier| {
                 plan.filters.extend(links.iter().filter(|_| needed).map(|link| ((*link, hook), classifier)));
             };

@@ -9,7 +9,7 @@ use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE};
 use netlink_sys::protocols::NETLINK_ROUTE;
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::RouteNetlinkMessage::{self as Message, *};
-use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
+use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope};
 use rtnetlink::packet_route::link::{LinkAttribute, LinkMessage};
 use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteVia};
 use rtnetlink::{LinkUnspec, RouteMessageBuilder};
@@ -47,11 +47,11 @@ impl Routing {
         self.ask(GetRoute(query.build()), NLM_F_ACK)?.find_map(as_route).ok_or(io::ErrorKind::NotFound.into())
     }
 
-    pub fn add_address(&self, link: u32, address: IpNet) -> io::Result<()> {
+    pub fn add_address(&self, link: u32, address: IpNet, scope: AddressScope) -> io::Result<()> {
         let (mut message, ip) = (AddressMessage::default(), address.addr());
         message.header.family = if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
         (message.header.index, message.header.prefix_len) = (link, address.prefix_len());
-        message.header.flags = AddressHeaderFlags::Nodad;
+        (message.header.flags, message.header.scope) = (AddressHeaderFlags::Nodad, scope);
         message.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
         self.change(NewAddress(message), NLM_F_CREATE | NLM_F_REPLACE)
     }

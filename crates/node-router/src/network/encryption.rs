@@ -4,7 +4,7 @@
 //! packet that WireGuard cannot take is lost.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, Result, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -12,10 +12,9 @@ use hostlane_ebpf::wireguard::{self, Filters};
 use hostlane_model::report::EncryptionStatus;
 use hostlane_model::view::Wireguard;
 use hostlane_model::wiring::{ENCRYPTED_LINK, Mac, TUNNEL, WIREGUARD};
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
-use rtnetlink::packet_route::AddressFamily;
-use rtnetlink::packet_route::RouteNetlinkMessage::{NewAddress, NewLink, SetLink};
-use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage, AddressScope};
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use rtnetlink::packet_route::RouteNetlinkMessage::{NewLink, SetLink};
+use rtnetlink::packet_route::address::{AddressAttribute, AddressScope};
 use rtnetlink::packet_route::link::{InfoData, InfoVeth, LinkAttribute, LinkFlags, LinkMessage};
 use rtnetlink::{LinkUnspec, LinkVeth, LinkWireguard};
 use tokio::sync::watch;
@@ -159,10 +158,7 @@ fn create_links(routing: &Routing, links: &Links) -> Result<()> {
 fn admit_nodes(routing: &Routing, link: u32, topology: &Topology) -> Result<()> {
     let address = AddressAttribute::Local(PLACEHOLDER.into());
     if !routing.addresses()?.iter().any(|it| it.header.index == link && it.attributes.contains(&address)) {
-        let mut message = AddressMessage::default();
-        (message.header.family, message.header.scope) = (AddressFamily::Inet, AddressScope::Host);
-        (message.header.index, message.header.prefix_len, message.attributes) = (link, 32, vec![address]);
-        routing.change(NewAddress(message), NLM_F_CREATE | NLM_F_REPLACE)?;
+        routing.add_address(link, IpAddr::V4(PLACEHOLDER).into(), AddressScope::Host)?;
     }
     if topology.address.0.is_ipv6() {
         sysctl::enable_ipv6(ENCRYPTED_LINK)?;

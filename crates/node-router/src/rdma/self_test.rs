@@ -12,6 +12,7 @@ use hostlane_model::linux::OLDEST_FOR_RDMA;
 use ipnet::IpNet;
 use netlink_packet_core::NLM_F_CREATE;
 use rtnetlink::packet_route::RouteNetlinkMessage::{NewLink, SetLink};
+use rtnetlink::packet_route::address::AddressScope;
 use rtnetlink::packet_route::link::{InfoData, InfoVeth};
 use rtnetlink::{LinkUnspec, LinkVeth};
 
@@ -71,5 +72,5 @@ fn exchange(all: &Devices, namespaces @ [near, far]: &[File; 2]) -> Result<()> {
 fn raise(address: Ipv4Addr) -> io::Result<()> {
     let (routing, link) = (Routing::open()?, nix::net::if_::if_nametoindex(LINK)?);
     routing.change(SetLink(LinkUnspec::new_with_index(link).up().build()), 0)?;
-    routing.add_address(link, IpNet::new_assert(IpAddr::V4(address), 24))
+    routing.add_address(link, IpNet::new_assert(IpAddr::V4(address), 24), AddressScope::Universe)
 }

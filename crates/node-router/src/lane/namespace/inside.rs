@@ -8,7 +8,7 @@ use hostlane_model::wiring::LANE_MAC;
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
 use rtnetlink::packet_route::RouteNetlinkMessage::*;
-use rtnetlink::packet_route::address::AddressAttribute;
+use rtnetlink::packet_route::address::{AddressAttribute, AddressScope};
 use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
 use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMetric, RouteProtocol};
 use rtnetlink::{LinkUnspec, RouteMessageBuilder};
@@ -61,7 +61,7 @@ pub fn address(routing: &Routing, link: u32, uplinks: &BTreeMap<IpAddr, Uplink>)
             routing.change(DelAddress(present), 0)?;
         }
     }
-    missing.into_iter().try_for_each(|address| routing.add_address(link, address))
+    missing.into_iter().try_for_each(|address| routing.add_address(link, address, AddressScope::Universe))
 }
 
 pub fn route(routing: &Routing, link: u32, uplinks: &BTreeMap<IpAddr, Uplink>) -> io::Result<()> {

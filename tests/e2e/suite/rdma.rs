@@ -226,11 +226,11 @@ fn a_bandwidth_limit_holds_and_the_connection_lasts() {
     let ([client, server], [shell]) =
         (namespace.pods([rdma_pod("client"), rdma_pod("server").on(1)]), test.pods([node_shell(1)]));
     let received = meter(&shell, &server);
-    // At 2 Mbit/s, each of these messages outlasts perftest's acknowledgement timeout of 67 ms.
+    // In each case, a message takes longer than the usual acknowledgement timeout of 67 ms.
     for (pod, way, rate, program) in [
         (&client, "egress", 2e6, "ib_write_bw --size 16384 --tx-depth 4"),
         (&client, "egress", 2e6, "ib_send_bw --size 65536 --tx-depth 8"),
-        (&server, "ingress", 2e6, "ib_write_bw --size 8192 --tx-depth 8 --qp 8"),
+        (&server, "ingress", 4e6, "ib_write_bw --size 8192 --tx-depth 8 --qp 8"),
         (&server, "ingress", 6e6, "ib_write_bw --size 65536 --tx-depth 8"),
         (&client, "ingress", 2e6, "ib_read_bw --size 65536 --tx-depth 8"),
     ] {

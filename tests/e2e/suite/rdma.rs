@@ -179,8 +179,10 @@ fn a_pair_that_policy_denies_either_way_never_connects_and_explain_names_the_way
 #[test]
 fn transfers_survive_the_routers_and_a_deny_ends_one_with_an_error_while_its_neighbour_goes_on() {
     let (test, namespace) = start();
+    // perftest polls without a pause, and two of it leave an emulated node no time to start a router.
+    let throttled = |name| rdma_pod(name).container(json!({"resources": {"limits": {"cpu": "200m"}}}));
     let [client, friend, server] =
-        namespace.pods([rdma_pod("client"), rdma_pod("friend"), rdma_pod("server").on(1)]);
+        namespace.pods([throttled("client"), throttled("friend"), rdma_pod("server").on(1)]);
     let [shell] = test.pods([node_shell(0)]);
     let (denied, _allowed) = (transfer(&client, &server, 7001), transfer(&friend, &server, 7002));
     // A writer takes in only acknowledgements, which the server sends for what has reached it.

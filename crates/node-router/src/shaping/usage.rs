@@ -29,7 +29,9 @@ impl Meter {
 impl Collector for Meter {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let (device, classes) = self.0.lock().clone();
-        let counted = Tc::open().and_then(|tc| tc.counts(device)).unwrap_or_default();
+        // The kernel lists the queues of every link.
+        let counted = (!classes.is_empty()).then(|| Tc::open()?.counts(device));
+        let counted = counted.and_then(Result::ok).unwrap_or_default();
         let read = |reading: fn(&TcStats) -> u64| {
             let samples = classes.iter().filter_map(|class| {
                 let (pod, direction) = (class.sandbox.pod.as_ref()?, class.direction.label());

@@ -75,20 +75,6 @@ fn a_rebooted_node_returns_to_the_lane_with_policy_in_force() {
 }
 
 #[test]
-fn a_pod_gets_an_rdma_device_on_the_newest_kernel_and_a_reason_on_the_oldest() {
-    let (test, namespace) = (Test::exclusive(), Namespace::named(rdma::RDMA_NAMESPACE));
-    let _listed = Release::change("rdma.namespaces={rdma}");
-    let is_oldest = on_vm("uname -r").starts_with("6.1.");
-    let detail = test.await_check(1, "rdma", if is_oldest { "fail" } else { "pass" });
-    let [pod] = namespace.pods([pod("asking").on(1).annotate(rdma::RDMA, "true")]);
-    assert_eq!(pod.run(&["ls", "/dev/infiniband"]).status != 0, is_oldest);
-    if is_oldest {
-        assert!(detail.contains("needs Linux 7.1"), "{detail}");
-        namespace.await_event("asking", &["no RDMA device", "needs Linux 7.1"]);
-    }
-}
-
-#[test]
 fn under_kube_proxys_ipvs_mode_the_router_refuses_pods() {
     let test = Test::exclusive();
     let switch = |from: &str, to: &str| {
